@@ -1,6 +1,6 @@
 """Gains on unseen images: tune on a random half of val and test, and score on the other half.
 
-python benchmarks/accuracy.py [auto] [few] [study] [padding] [DATASET ... | long]
+python benchmarks/accuracy.py [auto] [few] [study] [DATASET ... | long]
 
 The prior that scores a dataset is never fitted on it. `long` is NEU-DET with a model that is trained for 100 epochs.
 """
@@ -8,12 +8,13 @@ The prior that scores a dataset is never fitted on it. `long` is NEU-DET with a 
 import shutil
 import sys
 import tempfile
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from common import (
     ALL_DATASETS,
+    FULLY_TRAINED_DATASETS,
+    SCORED_DATASETS,
     capture_dataset,
     compute_metrics,
     generate_splits,
@@ -25,12 +26,8 @@ from priors import exclude_from_prior
 
 from yolo_postopt import Recipe
 from yolo_postopt.structures.model_spec import DEFAULT_IOU
-from yolo_postopt.study.config import TuningConfig
-from yolo_postopt.study.padding import is_padding_promising, select_screening_images
-from yolo_postopt.study.runner import run_study
 
 SPLIT_COUNT, SMALL_SAMPLE_IMAGE_COUNT = 10, 20
-PADDING = 16  # half the stride of every model
 LONG_WEIGHTS_NAME, LONG_EPOCH_COUNT = "neu-yolov8n-100-epochs.pt", 100
 
 
@@ -46,12 +43,12 @@ def train_long_model():
             shutil.copy(model.trainer.last, weights.with_name(LONG_WEIGHTS_NAME))
 
 
-def load_dataset(name, pad):
+def load_dataset(name):
     if name == "long":
         train_long_model()
     dataset_name, weights_names = ("NEU-DET", [LONG_WEIGHTS_NAME]) if name == "long" else (name, None)
     exclude_from_prior(dataset_name)
-    return capture_dataset(dataset_name, weights_names=weights_names, pad=pad)
+    return capture_dataset(dataset_name, weights_names=weights_names)
 
 
 def compare_metrics(tuned, holdout, view_space):
@@ -62,6 +59,7 @@ def compare_metrics(tuned, holdout, view_space):
     return {
         "mAP": 100 * (tuned["map"] - baseline["map"]),
         "F1": 100 * (tuned["f1"] - baseline["f1"]),
+        "recall": 100 * (tuned["recall"] - baseline["recall"]),
         "F1 over iou=0.7": 100 * (tuned["f1"] - loose["f1"]),
         "duplicates, iou=0.7": loose["duplicates"],
         **{
@@ -89,6 +87,8 @@ def measure_studies(capture, view_space, image_count=None):
             row[f"{name}, covered %"] = 100 * (
                 abs(row[name] / 100 - estimate.value) <= (estimate.high - estimate.value) * widening
             )
+        sweep = view_space.create_baseline().replace(conf=results.sweep.conf, class_conf=results.sweep.class_conf)
+        row["F1 over the sweep"] = 100 * (run.tuned["f1"] - compute_metrics(sweep, run.holdout)["f1"])
         row["trials"] = results.trial_count
         rows.append(
             row
@@ -97,36 +97,22 @@ def measure_studies(capture, view_space, image_count=None):
     return rows
 
 
-def measure_padding(capture, view_space):
-    """Compare studies without the padded view, with it where the screening keeps it, and with it always."""
-    rows, view_space = [], replace(view_space, eligible_sources=(0, 1))
-    for tuning, holdout in generate_splits(capture, SPLIT_COUNT):
-        images = select_screening_images(len(tuning), 0)
-        is_kept = images is None or is_padding_promising(tuning.select_images(images), view_space.template, 0)
-        outcomes = {
-            "never": run_study(tuning.select_sources([0]), view_space.remove_padding(), TuningConfig()),
-            "always": run_study(tuning, view_space, TuningConfig()),
-        }
-        outcomes["screened"], row = outcomes["always" if is_kept else "never"], {"kept, %": 100 * is_kept}
-        for name, outcome in outcomes.items():
-            gains = compare_metrics(compute_metrics(outcome.recipe, holdout, outcome.sources), holdout, view_space)
-            row |= {f"{metric}, {name}": gains[metric] for metric in ("mAP", "F1")}
-        rows.append(row)
-    return rows
-
-
 MODES = {
     "auto": measure_auto,
     "few": partial(measure_studies, image_count=SMALL_SAMPLE_IMAGE_COUNT),
     "study": measure_studies,
-    "padding": measure_padding,
 }
 
 
 def main():
-    names = [word for word in sys.argv[1:] if word in (*ALL_DATASETS, "long")] or list(ALL_DATASETS)
+    names = [word for word in sys.argv[1:] if word in (*SCORED_DATASETS, "long")]
+    for group in [names] if names else [list(ALL_DATASETS), list(FULLY_TRAINED_DATASETS)]:
+        print_tables(group)
+
+
+def print_tables(names):
     for mode in [word for word in sys.argv[1:] if word in MODES] or MODES:
-        datasets = [MODES[mode](*load_dataset(name, PADDING * (mode == "padding"))) for name in names]
+        datasets = [MODES[mode](*load_dataset(name)) for name in names]
         means = {key: [np.mean([row[key] for row in rows]) for rows in datasets] for key in datasets[0][0]}
         rows = ([key, *(f"{value:.2f}" for value in (np.mean(values), *values))] for key, values in means.items())
         print_table(mode, ["", "mean", *names], *rows)

@@ -41,6 +41,13 @@ ALL_DATASETS = DATASETS | {
     "dhaka-traffic": ("dhaka-traffic-yolov8n.pt", "dhaka-traffic", 352),
     "fire": ("fire-yolo11n.pt", "fire", 224),
 }
+# Other people trained these models in full.
+FULLY_TRAINED_DATASETS = {
+    "aquarium": ("aquarium-yolo26n.pt", "aquarium", 640),
+    "construction-ppe": ("construction-ppe-yolov8n.pt", "construction-ppe", 640),
+    "person-vehicle": ("person-vehicle-yolo26n.pt", "person-vehicle", 640),
+}
+SCORED_DATASETS = ALL_DATASETS | FULLY_TRAINED_DATASETS
 SEGMENT_DATASETS = {"crack-seg": ("crack-seg-yolo11n.pt", "crack-seg", 224)}
 
 
@@ -68,7 +75,7 @@ def copy_fixtures() -> Path:
 
 def locate_dataset(dataset_name) -> tuple[Path, Path, int]:
     """Return the path of the weights, the path of `data.yaml`, and `imgsz`."""
-    weights_name, directory_name, imgsz = (ALL_DATASETS | SEGMENT_DATASETS)[dataset_name]
+    weights_name, directory_name, imgsz = (SCORED_DATASETS | SEGMENT_DATASETS)[dataset_name]
     root = copy_fixtures()
     return root / "models" / weights_name, root / directory_name / "data.yaml", imgsz
 
@@ -82,7 +89,7 @@ def capture_dataset(dataset_name, splits=("val", "test"), weights_names=None, ar
     models = [weights.with_name(name) for name in weights_names] if weights_names else [weights]
     captures, view_spaces, group_ids = [], [], []
     for index, split in enumerate(splits):
-        config = TuningConfig(split=split, **{"pad": 0, **options})
+        config = TuningConfig(split=split, **options)
         capture, view_space = ModelSource(models, data, config, {"imgsz": imgsz, **(arguments or {})}).load_capture()
         assert capture.groups is not None
         captures.append(capture)

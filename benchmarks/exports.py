@@ -47,7 +47,7 @@ TOLERANCE = Tolerance(score=0.001, pixels=0.1, size_fraction=0, unequal_fraction
 SCENE_COUNT, TIMED_IMAGE_COUNT, MAP_CONF = 120, 60, 0.001
 ACCURACY_CASES = [*ALL_DATASETS, "crack-seg", "pose", "obb"]
 ACCURACY_CASES += [f"{name} format=onnx" for name in ("COCO", "scut-head", "fire")]  # their images have mixed shapes
-SPEED_CASES = [*ALL_DATASETS, "crack-seg", "BCCD pad=0", "NEU-DET format=onnx"]
+SPEED_CASES = [*ALL_DATASETS, "crack-seg", "BCCD pad=16", "NEU-DET format=onnx"]
 BARE_PROGRAM = """
 import pickle, sys, cv2, onnxruntime
 from onnx_client import letterbox_image

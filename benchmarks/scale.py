@@ -1,4 +1,4 @@
-"""A default study on large memory-mapped captures: COCO's candidates for both paddings, repeated with jitter."""
+"""A default study on large memory-mapped captures: COCO's candidates, repeated with jitter."""
 
 import resource
 import subprocess
@@ -45,7 +45,7 @@ def measure_image_counts():
     """Run each study in a subprocess that imports no torch, so that the peak memory is that of the study."""
     from common import capture_dataset
 
-    capture = capture_dataset("COCO", pad=16)[0]
+    capture = capture_dataset("COCO")[0]
     for image_count in IMAGE_COUNTS:
         with tempfile.TemporaryDirectory() as directory:
             capture_directory = Path(directory, "capture")

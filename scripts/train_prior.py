@@ -11,11 +11,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 
 import numpy as np
+from backgrounds import GENERATORS, IMAGE_COUNT, capture_backgrounds
 from common import capture_dataset
+from scipy.special import expit, logit
 
 from yolo_postopt import Recipe
 from yolo_postopt.evaluation.capture import Capture
@@ -51,6 +54,9 @@ MODELS = {
     "dhaka-traffic": [("dhaka-traffic-yolov8n.pt", {}), ("dhaka-traffic-yolov8n.pt", {"imgsz": 448})],
     "fire": [("fire-yolo11n.pt", {}), ("fire-yolo11n.pt", {"imgsz": 288})],
     "crack-seg": [("crack-seg-yolo11n.pt", {})],
+    "aquarium": [("aquarium-yolo26n.pt", {}), ("aquarium-yolo26n.pt", {"imgsz": 480})],
+    "construction-ppe": [("construction-ppe-yolov8n.pt", {}), ("construction-ppe-yolov8n.pt", {"imgsz": 480})],
+    "person-vehicle": [("person-vehicle-yolo26n.pt", {}), ("person-vehicle-yolo26n.pt", {"imgsz": 480})],
 }  # fmt: skip
 # The prior must follow any suppressor. Each has the fraction of the images that it runs on.
 SUPPRESSORS = [
@@ -60,40 +66,84 @@ SUPPRESSORS = [
 # A file of results has had its NMS and a threshold, so its boxes have no candidates around them.
 # Each entry has that IoU, that threshold and the fraction of the images.
 FILE_SETTINGS = [(0.7, 0.001, 0.1), (0.5, 0.001, 0.05), (0.7, 0.25, 0.1)]
+# Some models score up to 0.999. To imitate them, the logits above this are stretched, in this fraction of the images.
+STRETCHED_LOGIT, STRETCH_FACTOR, STRETCHED_FRACTION = 0.5, 4.0, 0.05
+BACKGROUND_FRACTION = 0.1  # each kind of background weighs as much as this fraction of a dataset's images
+# These datasets also run with random sets of views. Each entry has the steps and the fraction of the weight.
+MULTI_VIEW_DATASETS = ("NEU-DET", "BCCD", "fire", "hardhat", "aquarium")
+MULTI_VIEW_STEPS = [
+    ([{"nms": {"iou": PRIOR_NMS_IOU}}], 0.5),
+    ([{"nms": {"iou": 0.75}}, {"vote": {"iou": 0.775, "score": "source_mean"}}], 0.5),
+]
+VIEW_COUNTS, VIEW_SET_COUNT = (2, 3, 3, 4), 12
 LABELS_PER_DATASET = 3_000  # each dataset weighs as much as this many labels
 STEP_COUNT, CALIBRATION_STEP_COUNT, BATCH_SIZE = 4_000, 400, 1_024
-LEARNING_RATE, TERM_LEARNING_RATE, RIDGE, TERM_RIDGE = 0.005, 0.03, 20.0, 3.0
+LEARNING_RATE, TERM_LEARNING_RATE, RIDGE, TERM_RIDGE = 0.005, 0.03, 40.0, 3.0
 MIN_DEVIATION = 0.5
+# The box's rank in its class, the sum of its class's scores, and the image's best score. With these inputs, the network
+# learns that the first box of an image is a true positive and that the last ones of a crowd are not.
+IGNORED_FEATURES = [11, 19, 20]
+# This slope keeps nearly all of the gain in mAP, and lifts few boxes over the threshold.
+LIFT_SLOPE = 0.8
+CONF = 0.26
 
 
-def generate_inputs(capture: Capture, rng: np.random.Generator) -> Iterator[tuple[Capture, dict]]:
-    """Yield samples of `capture`, each with the step that precedes the refiner."""
+class Sample(NamedTuple):
+    """Images, the steps that precede the refiner on them, and the weight of each image."""
 
+    capture: Capture
+    steps: list[dict]
+    weight: float = 1.0
+
+
+def stretch_scores(capture: Capture) -> Capture:
+    detections = capture.candidates.detections
+    logits = logit(detections.scores)
+    scores = expit(logits + (STRETCH_FACTOR - 1) * (logits - STRETCHED_LOGIT).clip(0))
+    return replace(capture, candidates=capture.candidates.replace_detections(detections.replace(scores=scores)))
+
+
+def generate_single_view_samples(capture: Capture, rng: np.random.Generator) -> Iterator[Sample]:
     def sample_images(fraction: float) -> Capture:
         return capture.select_images(np.flatnonzero(rng.random(len(capture)) < fraction))
 
+    default_step = SUPPRESSORS[0][0]
     for step, fraction in SUPPRESSORS:
-        yield sample_images(fraction), step
+        yield Sample(sample_images(fraction), [step])
     for iou, conf, fraction in FILE_SETTINGS:
         sample = sample_images(fraction)
         plan = sample.compile(Recipe(steps=[{"nms": {"iou": iou}}], conf=conf), Mode.PREDICT)
         candidates = Candidates.from_detections(run_plan(plan, sample.candidates), sample.candidates.image_sizes)
-        yield replace(sample, candidates=candidates), SUPPRESSORS[0][0]
+        yield Sample(replace(sample, candidates=candidates), [default_step])
+    yield Sample(stretch_scores(sample_images(STRETCHED_FRACTION)), [default_step])
 
 
-def collect_examples(capture: Capture, size_frame: tuple, rng: np.random.Generator) -> Examples:
+def generate_dataset_samples(dataset_name: str, image_count: int, rng: np.random.Generator) -> Iterator[Sample]:
+    """Yield the backgrounds and the views of the dataset's first model, weighted against its `image_count` images."""
+    for kind in GENERATORS:
+        backgrounds = capture_backgrounds(dataset_name, kind, "val")
+        yield Sample(backgrounds, [SUPPRESSORS[0][0]], BACKGROUND_FRACTION * image_count / IMAGE_COUNT)
+    if dataset_name not in MULTI_VIEW_DATASETS:
+        return
+    capture = capture_dataset(dataset_name, ["val"], passes=max(VIEW_COUNTS))[0]
+    for steps, fraction in MULTI_VIEW_STEPS:
+        for images in np.array_split(rng.permutation(len(capture)), VIEW_SET_COUNT):
+            sources = rng.choice(capture.candidates.source_count, rng.choice(VIEW_COUNTS), replace=False).tolist()
+            sample = capture.select_images(np.sort(images)).select_sources(sources)
+            yield Sample(sample, steps, fraction * image_count / len(capture))
+
+
+def collect_examples(samples: Sequence[Sample], label_counts: np.ndarray, size_frame: tuple) -> Examples:
     """Return the examples of one model, with weights that sum to 1 over its labels."""
-    capture, parts, first_image = replace(capture, protocol=BoxProtocol()), [], 0
-    for sample, step in generate_inputs(capture, rng):
-        detections = run_steps(sample.compile(Recipe(steps=[step]), Mode.VAL), sample.candidates)
-        parts.append(
-            create_examples(*select_boxes(detections, sample.candidates, np.ones(1), size_frame), sample, first_image)
-        )
-        first_image += len(sample)
-    examples, label_counts = (
-        Examples.concatenate(parts),
-        np.bincount(capture.ground_truth.classes, minlength=len(capture.names)),
-    )
+    parts = []
+    first_image = 0
+    for capture, steps, weight in samples:
+        plan = capture.compile(Recipe(steps=steps, views=[{}] * capture.candidates.source_count), Mode.VAL)
+        boxes = select_boxes(run_steps(plan, capture.candidates), capture.candidates, plan.source_weights, size_frame)
+        examples = create_examples(*boxes, capture, first_image)
+        parts.append(examples._replace(weights=examples.weights * np.float32(weight)))
+        first_image += len(capture)
+    examples = Examples.concatenate(parts)
     weights = examples.weights * compute_class_weights(label_counts)[examples.classes] / np.float32(label_counts.sum())
     return examples._replace(weights=weights)
 
@@ -102,10 +152,15 @@ def load_examples() -> list[tuple[str, Examples]]:
     """Return the examples of each model, with the name of its dataset."""
     results = []
     for dataset_name, models in MODELS.items():
-        for weights_name, arguments in models:
+        for index, (weights_name, arguments) in enumerate(models):
             capture, view_space = capture_dataset(dataset_name, weights_names=[weights_name], arguments=arguments)
+            rng = np.random.default_rng(SEED)
+            samples = list(generate_single_view_samples(replace(capture, protocol=BoxProtocol()), rng))
+            if index == 0:
+                samples += generate_dataset_samples(dataset_name, len(capture), rng)
+            label_counts = np.bincount(capture.ground_truth.classes, minlength=len(capture.names))
             size_frame = view_space.template.input_config.get_size_frame()
-            results.append((dataset_name, collect_examples(capture, size_frame, np.random.default_rng(SEED))))
+            results.append((dataset_name, collect_examples(samples, label_counts, size_frame)))
     return results
 
 
@@ -118,7 +173,9 @@ def train_prior(all_examples: Sequence[tuple[str, Examples]], seed: int = SEED) 
         parts.append(part._replace(classes=part.classes + class_count, objects=objects, weights=weights))
         class_count += part.classes.max() + 1
     examples, parameters = Examples.concatenate(parts), Parameters.create(class_count)
-    prior = Prior(parameters.weights, examples.inputs.mean(axis=0), examples.inputs.std(axis=0).clip(MIN_DEVIATION))
+    deviation = examples.inputs.std(axis=0).clip(MIN_DEVIATION)
+    prior = Prior(parameters.weights, examples.inputs.mean(axis=0), deviation, lift_slope=LIFT_SLOPE, conf=CONF)
+    prior.deviation[IGNORED_FEATURES] = np.inf
     examples, rng = examples._replace(inputs=prior.standardize(examples.inputs)), np.random.default_rng(seed)
     for weights in (parameters.network.first_weights, parameters.network.second_weights):
         weights[:] = rng.normal(0, len(weights) ** -0.5, weights.shape)

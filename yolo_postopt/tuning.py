@@ -86,6 +86,8 @@ def tune(options: TuneOptions) -> Study:
     source = _open_source(options)
     objective = create_objective(options, source.names)
     optuna_study = open_optuna_study(options, source.identity)
+    if stored_settings := get_stored_settings(optuna_study):
+        source.resume_study(stored_settings)
     with (
         _copy_weights(source, options) as bundle,
         create_output_directory(options.project, options.name or "tune", options.exist_ok) as directory,
@@ -97,13 +99,14 @@ def tune(options: TuneOptions) -> Study:
                 load_holdout=source.load_holdout if options.holdout else None,
                 training_image_count=source.training_image_count,
             )  # fmt: skip
-        outcome = _add_provenance(outcome, source, options.to_settings(get_stored_settings(optuna_study)), directory)
+        outcome = _add_provenance(outcome, source, options.to_settings(stored_settings), directory)
         _save_outcome(outcome, source, options, directory)
         if bundle or is_mlflow_enabled(options.mlflow):
             _log_study(directory, bundle, options)
     results = outcome.results
     next_step = "" if results.conclusion.exit_status else f" Next:\n  {results.command}"
-    LOGGER.info(f"Saved to {directory}. {results.conclusion.heading}.{next_step}")
+    closing_text = f"{results.conclusion.heading}. {results.conclusion.trade_offs}".rstrip()
+    LOGGER.info(f"Saved to {directory}. {closing_text}{next_step}")
     return Study(outcome.recipe, directory.resolve(), results.to_dict())
 
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from yolo_postopt.evaluation.protocols import BoxProtocol
 from yolo_postopt.inference.plan import Mode, Plan, compile_recipe
-from yolo_postopt.ops.numba.sorting import merge_by_score
 from yolo_postopt.recipe.schema import RecipeConfig
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.detections import Detections
@@ -103,19 +102,6 @@ class Capture:
     def select_sources(self, sources: Sequence[int]) -> "Capture":
         """Return the capture with only these sources, which are renumbered in the order given."""
         return replace(self, candidates=self.candidates.select_sources(sources), memory_maps=())
-
-    def add_sources(self, other: "Capture") -> "Capture":
-        """Return the capture with the sources of `other`, which has the same images, after its own."""
-        both, count = Capture.concatenate([self, other]), self.candidates.source_count
-        detections = both.candidates.detections
-        is_added = np.arange(len(detections)) >= len(self.candidates.detections)
-        detections = detections.replace(source=detections.source + count * is_added)
-        images = np.arange(len(self))
-        detections = merge_by_score(detections.select_images(images), detections.select_images(images + len(self)))
-        candidates = self.candidates.replace_detections(detections)
-        candidates.source_count += other.candidates.source_count
-        candidates.nms_free_sources += tuple(count + source for source in other.candidates.nms_free_sources)
-        return replace(self, candidates=candidates, protocol=both.protocol, memory_maps=())
 
     @staticmethod
     def concatenate(captures: Sequence["Capture"]) -> "Capture":

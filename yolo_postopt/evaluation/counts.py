@@ -148,6 +148,6 @@ class ConfusionCounts(ClassCounts):
 def compute_calibration_error(matches: Matches) -> float:
     """Return the expected calibration error: the mean gap between score and precision, over bins of score."""
     bin_count = STATISTICS.calibration_bin_count
-    matches = matches.apply_thresholds(np.array([STATISTICS.calibration_min_score]))
+    matches = matches.take((matches.scores > np.float32(STATISTICS.calibration_min_score)) & ~matches.is_ignored)
     bins = np.minimum(matches.scores * bin_count, bin_count - 1).astype(np.int64)
     return float(np.abs(np.bincount(bins, matches.scores - matches.is_true_positive)).sum() / max(len(matches), 1))

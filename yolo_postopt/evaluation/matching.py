@@ -1,7 +1,7 @@
 """Detections matched to the ground truth: the input of every metric."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from yolo_postopt.ops.numba.sorting import argsort_descending
 from yolo_postopt.structures.class_map import look_up_classes
 from yolo_postopt.structures.detections import Detections
 from yolo_postopt.utils.jit import kernel
+
+_WITHHELD = np.float32(-1)
 
 
 def is_set_at_match_iou(bits: np.ndarray) -> np.ndarray:
@@ -38,6 +40,8 @@ class Matches:
         ignored_bits: Bit `t` is set if the detection does not count there. May also have `EXCLUDED_FROM_AP`.
         is_duplicate: A false positive at `match_iou` only because a higher-scoring detection matched its object.
         is_double_label: A higher-scoring detection of another class overlaps it by more than `double_label_iou`.
+        decision_scores: What a threshold is compared with: -1 for a withheld box, and else its score, unless the
+            recipe has a `trust` whose thresholds are not solved yet.
     """
 
     scores: np.ndarray
@@ -47,6 +51,7 @@ class Matches:
     ignored_bits: np.ndarray
     is_duplicate: np.ndarray
     is_double_label: np.ndarray
+    decision_scores: np.ndarray
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -63,13 +68,14 @@ class Matches:
         return Matches(*(column[rows] for column in vars(self).values()))
 
     def select_thresholdable(self) -> "Matches":
-        """Return the rows that count at `match_iou` and score above the lowest threshold that a study may set."""
+        """Return the rows that a study solves its thresholds on, as if each had full trust."""
         matches = self.take(slice(np.count_nonzero(self.scores > np.float32(STATISTICS.min_threshold))))
-        return matches.take(~matches.is_ignored) if matches.ignored_bits.any() else matches
+        matches = matches.take(~matches.is_ignored & (matches.decision_scores != _WITHHELD))
+        return replace(matches, decision_scores=matches.scores)
 
     def apply_thresholds(self, score_thresholds: np.ndarray) -> "Matches":
-        """Return the rows that count at `match_iou` and score above the class table `score_thresholds`."""
-        is_above = self.scores > look_up_classes(score_thresholds.astype(np.float32), self.classes)
+        """Return the rows that count at `match_iou` and are reported under the class table `score_thresholds`."""
+        is_above = self.decision_scores > look_up_classes(score_thresholds.astype(np.float32), self.classes)
         return self.take((is_above & ~self.is_ignored).nonzero()[0])
 
     @staticmethod
@@ -124,4 +130,16 @@ def match_detections(
         detections.classes.astype(np.int32),
         (detections.get_image_indices() + first_image).astype(np.int32),
     )
-    return Matches(detections.scores, classes, images, true_positive_bits, ignored_bits, is_duplicate, is_double_label)
+    decision_scores = detections.fields.get("decision_scores", detections.scores)
+    if "is_withheld" in detections.fields:
+        decision_scores = np.where(detections.is_withheld, _WITHHELD, decision_scores)
+    return Matches(
+        scores=detections.scores,
+        classes=classes,
+        images=images,
+        true_positive_bits=true_positive_bits,
+        ignored_bits=ignored_bits,
+        is_duplicate=is_duplicate,
+        is_double_label=is_double_label,
+        decision_scores=decision_scores,
+    )

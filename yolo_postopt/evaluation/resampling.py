@@ -1,6 +1,6 @@
 """Weightings of a capture's images: all of them, all but one fold, or a bootstrap resample."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -42,6 +42,12 @@ class ResamplingWeights:
         weights = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), resample_count)
         weights = np.vstack([np.ones(count), weights]) if includes_original else weights
         return cls.from_capture(capture, weights[:, capture.get_group_ids()])
+
+    def select_images(self, images: np.ndarray) -> "ResamplingWeights":
+        """Return weights that are 0 for all other images, which also leave their groups."""
+        is_selected = np.isin(np.arange(self.image_count), images)
+        groups = np.where(is_selected, self.groups, self.groups.max() + 1)
+        return replace(self, weights=self.weights * is_selected, groups=groups)
 
     def __len__(self) -> int:
         return len(self.weights)

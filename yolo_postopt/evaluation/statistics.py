@@ -22,9 +22,6 @@ class StatisticsConfig:
     calibration_min_score: float = 0.05  # the many easy boxes below it would hide the error of those that users see
 
     # The search
-    padding_fraction: float = 0.1  # of the images, on which the padding is screened
-    padding_image_range: tuple[int, int] = (40, 400)
-    padding_deviations: float = 1.645  # on most data padding gains nothing, so the evidence must be clear
     min_searched_trials: int = 40
     futility_deviations: float = 1.25  # half of `selection_bias_deviations`: the lead would have to double
 
@@ -57,20 +54,28 @@ class StatisticsConfig:
     rare_class_ratio: float = 0.25
     min_small_classes: int = 10  # with this many small classes, cross-validation does test the recipe on such classes
 
+    # Trust. A range has the count up to which it is 0, and that from which it is 1.
+    trust_radius: float = 0.5
+    trust_label_counts: tuple[float, float] = (2, 60)
+    trust_image_counts: tuple[float, float] = (1, 30)
+    trust_class_counts: tuple[float, float] = (2, 60)
+
     # The data of a learned step
     subsampling_score: float = 0.05
     min_sampling_rate: float = 1 / 16
+    size_outlier_count: float = 2.5  # at each end
+    size_margin: float = 0.1
     size_outlier_fraction: float = 0.01
 
     # The fit of `refine`. A ridge is the weight of a squared distance from the prior, against a loss summed over boxes.
-    refine_localization_weight: float = 0.8
+    refine_localization_weight: float = 0.9
     refine_duplicate_weight: float = 100.0
     refine_box_weight: float = 2.0
     refine_iou_smoothing: float = 0.08
-    refine_class_weight_power: float = 0.5
-    refine_ridges: tuple[float, float] = (40.0, 4.0)  # without images and with many: the network overfits few labels
+    refine_class_weight_power: float = 0.75
+    refine_ridges: tuple[float, float] = (80.0, 10.0)  # without images and with many: the network overfits few labels
     refine_ridge_image_count: int = 40  # at which the ridge is halfway between them
-    refine_term_ridge: float = 10.0
+    refine_term_ridge: float = 3.0
     refine_calibration_ridge: float = 6.0
     refine_learning_rate: float = 0.007
     refine_term_learning_rate: float = 0.03
@@ -93,6 +98,8 @@ class StatisticsConfig:
     calibration_ridge: tuple[float, float] = (0.5, 4.0)  # intercept and slope
 
     # The verdict
+    large_loss: float = 0.03  # of recall or precision, which the closing sentence then states
+    large_class_loss: float = 0.1
     harmful_f1_loss: float = 0.05
     harm_deviations: float = 3.0
     harm_min_count: int = 10  # the bootstrap underestimates the noise of fewer ground-truth boxes

@@ -18,7 +18,7 @@ from yolo_postopt.structures.model_spec import ModelSpec
 
 @dataclass(frozen=True)
 class Stage:
-    """The candidates, or the output of a step, of `max_det` or of the thresholds."""
+    """The candidates, or the output of a step, of `max_det`, of `image_conf` or of the thresholds."""
 
     name: str
     detections: Detections
@@ -104,6 +104,8 @@ class Trace:
                 text = f"{stage.name} removed {subject}"
                 if is_lowered:
                     text = f"{stage.name} lowered {subject}, to {current.scores[0]:.3f}, under conf {threshold:.3f}"
+                elif stage.name == "image_conf":
+                    text += f"; no candidate of the image scores above {self._plan.min_image_score:g}"
                 elif stage.name == "threshold":
                     score = previous.scores[0]
                     text = f"{subject}, has a final score of {score:.3f}, not above the threshold {threshold:.3f}"

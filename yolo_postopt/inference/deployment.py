@@ -153,9 +153,8 @@ class Recipe(RecipeConfig):
     def _wrap_boxes(self, detections: Detections, image_shape: Sequence[int] | None) -> Candidates:
         if len(self.views) > 1:
             raise PostoptError("this recipe fuses several views, so it needs the raw output of each, not plain boxes")
-        for step in self.steps:
-            if step.needs_image_size and image_shape is None:
-                raise PostoptError(f"the step {step.name} depends on the image's size, so pass image_shape=")
+        if image_shape is None and (part := self.find_size_dependent_part()):
+            raise PostoptError(f"{part} depends on the image's size, so pass image_shape=")
         image_sizes = np.array([(1, 1) if image_shape is None else image_shape[1::-1]], np.float32)
         return Candidates.from_detections(detections.replace(anchor=detections.index), image_sizes)
 

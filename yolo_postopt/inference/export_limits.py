@@ -44,8 +44,8 @@ def find_unsupported_part(recipe: RecipeConfig, task: str, *, is_static: bool) -
     for step in recipe.steps:
         if step.is_sequential and is_static:
             return f"the step {step.name} is sequential, and a static graph has no loop"
-        if step.needs_image_size and config.size_reference is None:
-            return f"the step {step.name} measures boxes against the original image, whose size a graph does not know"
+    if config.size_reference is None and (part := recipe.find_size_dependent_part()):
+        return f"{part} measures boxes against the original image, whose size a graph does not know"
     if is_static and (config.max_candidates or 0) > MAX_STATIC_CANDIDATES:
         return f"max_candidates={config.max_candidates} is above a static graph's limit of {MAX_STATIC_CANDIDATES}"
     return None

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from yolo_postopt.inference.tiling import MIN_MERGED_SCORE
+from yolo_postopt.ops.trust import MAX_UNRAISED_SCORE, TrustTables
 from yolo_postopt.recipe.schema import RecipeConfig
 from yolo_postopt.steps.base import CompileContext, Step
 from yolo_postopt.structures.class_map import ClassMap, build_class_table
@@ -72,14 +73,23 @@ class UntunedClasses(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """What `run_plan` does, in order of the attributes. `score_thresholds` is a class table."""
+    """What `run_plan` does, in order of the attributes.
+
+    Attributes:
+        min_image_score: The boxes of an image whose best candidate does not score above it are *withheld*; 0 for none.
+        keeps_withheld: Whether those boxes are output with the field `is_withheld`, for mAP or for a tracker.
+        score_thresholds: A class table.
+    """
 
     candidate_filter: CandidateFilter
     source_weights: np.ndarray
     steps: tuple[PlanStep, ...]
     untuned_classes: UntunedClasses | None
+    trust: TrustTables | None
     classes: tuple[int, ...] | None
     max_det: int
+    min_image_score: float
+    keeps_withheld: bool
     score_thresholds: np.ndarray
     clips_boxes: bool
 
@@ -100,7 +110,8 @@ def compile_recipe(
         recipe: The recipe.
         model_spec: The model's classes and defaults.
         mode: What the output is for.
-        conf: One threshold, or a class table of them, in place of those that `mode` implies.
+        conf: One threshold in place of those that `mode` implies, which also limits the recipe's `image_conf`. Or a
+            class table of them, for a caller that applies the recipe's own thresholds later.
         classes: The class ids to output; None for all.
         max_det: The maximum number of detections per image, in place of the recipe's.
 
@@ -116,6 +127,8 @@ def compile_recipe(
     default_iou = DEFAULT_IOU if uses_val_defaults else predict_iou
     context = CompileContext(class_map, source_weights, default_iou, config.get_size_frame())
 
+    trust = recipe.trust.compile(class_map, recipe.fallback.conf, context.size_frame) if recipe.trust else None
+
     untuned_ids = tuple(sorted(map(class_map.get_id, recipe.untuned_classes)))
     min_output_score = 0.0
     if conf is None and mode in (Mode.VAL, Mode.PREDICT_CURVE):
@@ -127,6 +140,8 @@ def compile_recipe(
         min_score = min(model_spec.min_score, min_threshold) if config.floor is None else config.floor
         if mode is not Mode.INSPECT:
             min_output_score = min_threshold
+        if trust:
+            min_output_score = min(min_output_score, MAX_UNRAISED_SCORE)
     steps, untuned_classes = _compile_steps(recipe.steps, context, min_output_score), None
     min_score = _raise_min_score(recipe, min_score, steps)
     if untuned_ids:
@@ -147,8 +162,19 @@ def compile_recipe(
         max_count=config.max_candidates,
     )
     max_det = max_det or recipe.max_det or model_spec.max_det
+    has_one_conf = isinstance(conf, float | int)
     return Plan(
-        candidate_filter, source_weights, steps, untuned_classes, classes, max_det, thresholds, model_spec.clips_boxes
+        candidate_filter=candidate_filter,
+        source_weights=source_weights,
+        trust=trust,
+        steps=steps,
+        untuned_classes=untuned_classes,
+        classes=classes,
+        max_det=max_det,
+        min_image_score=min(recipe.image_conf or 0.0, min_threshold if has_one_conf else 1.0),
+        keeps_withheld=not has_one_conf and (conf is not None or mode in (Mode.VAL, Mode.PREDICT_CURVE)),
+        score_thresholds=thresholds,
+        clips_boxes=model_spec.clips_boxes,
     )
 
 
@@ -199,6 +225,7 @@ def _compile_steps(steps: Sequence[Step], context: CompileContext, min_output_sc
 def _raise_min_score(recipe: RecipeConfig, min_score: float, steps: Sequence[PlanStep]) -> float:
     """Return `min_score`, raised to the first step's minimum input score where that changes no output."""
     first = steps[0].min_input_score if steps else None
-    if first is None or any(step.reads_candidates for step in recipe.steps):
+    reads_whole_image = recipe.trust or (recipe.image_conf and len(recipe.views) > 1)
+    if first is None or reads_whole_image or any(step.reads_candidates for step in recipe.steps):
         return min_score
     return max(min_score, min(first, MIN_MERGED_SCORE) if any(view.tile for view in recipe.views) else first)

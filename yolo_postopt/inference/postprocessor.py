@@ -4,15 +4,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from yolo_postopt.inference.plan import Plan, PlanStep
+from yolo_postopt.inference.plan import CandidateFilter, Plan, PlanStep
 from yolo_postopt.ops.dispatch import is_member, look_up, may_be_any
+from yolo_postopt.ops.image_scores import compute_image_scores
 from yolo_postopt.ops.numba.sorting import merge_by_score, replace_scores
+from yolo_postopt.ops.trust import TrustTables, compute_decision_scores, compute_trust, discount_additions, fade_scores
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.detections import Detections
 from yolo_postopt.structures.model_spec import DEFAULT_CONF
 
 _MAX_UNTUNED_SCORES = np.array([DEFAULT_CONF, 1], np.float32)  # by whether a box has its anchor's top class
-# Receives a stage's name and its output: each step, `max_det` if it removed a box, and `threshold`.
+# Receives a stage's name and its output: each step, any `trust`, `max_det` and `image_conf` if they removed a box,
+# and `threshold`.
 Observer = Callable[[str, Detections], None]
 
 
@@ -26,8 +29,21 @@ def run_plan(plan: Plan, candidates: Candidates, observer: Observer | None = Non
 
 
 def select_candidates(plan: Plan, candidates: Candidates) -> Candidates:
-    """Apply `plan.candidate_filter`. The result is cached, so that recipes with the same filter share it."""
-    options = plan.candidate_filter
+    """Apply `plan.candidate_filter`. The result is cached, so that recipes with the same filter share it.
+
+    For a plan with `trust`, each box gets the field `prior_ratios`: by what factor a pretrained step would have scored
+    it higher without its adaptation.
+    """
+    candidates = _filter_candidates(plan.candidate_filter, candidates)
+    if plan.trust is None:
+        return candidates
+    if "prior_ratios" not in candidates.cache:
+        detections = candidates.detections.replace(prior_ratios=candidates.detections.scores * 0 + 1)
+        candidates.cache["prior_ratios"] = candidates.replace_detections(detections)
+    return candidates.cache["prior_ratios"]
+
+
+def _filter_candidates(options: CandidateFilter, candidates: Candidates) -> Candidates:
     if options not in candidates.cache:
         detections = candidates.detections
         mask = detections.scores > options.min_score
@@ -75,24 +91,56 @@ def _apply_step(plan_step: PlanStep, detections: Detections, candidates: Candida
 def finalize_detections(
     plan: Plan, detections: Detections, candidates: Candidates, observer: Observer | None = None
 ) -> Detections:
-    """Apply the class filter, `max_det`, the confidence thresholds and clipping to the output of the steps."""
+    """Apply any `trust`, the class filter, `max_det`, all confidence thresholds and clipping."""
     detections = _restore_classes(plan, detections, candidates)
+    if plan.trust:
+        detections = _apply_trust(plan, plan.trust, detections, candidates)
+        if observer:
+            observer("trust", detections)
     if plan.classes is not None:
         detections = detections.filter(is_member(detections.classes, plan.classes))
     top_detections = detections.select_top(plan.max_det)
     if observer and top_detections is not detections:
         observer("max_det", top_detections)
-    detections = top_detections.filter(apply_thresholds(plan.score_thresholds, top_detections))
+    detections = _withhold_images(plan, top_detections, candidates) if plan.min_image_score else top_detections
+    if observer and not plan.keeps_withheld and detections is not top_detections:
+        observer("image_conf", detections)
+    detections = detections.filter(_compare_scores(plan.score_thresholds, detections))
     if observer:
         observer("threshold", detections)
     return detections.clip(candidates.image_sizes) if plan.clips_boxes else detections
 
 
-def apply_thresholds(score_thresholds: np.ndarray, detections: Detections) -> np.ndarray:
-    """Return whether each score is strictly above its class's entry in the class table `score_thresholds`."""
+def _apply_trust(plan: Plan, tables: TrustTables, detections: Detections, candidates: Candidates) -> Detections:
+    """While a study solves the thresholds, the scores stay, and the field `decision_scores` is added for them."""
+    trust = compute_trust(detections, candidates, plan.source_weights, tables)
+    trust = discount_additions(detections, trust, tables)
+    if tables.tuned_thresholds is not None:
+        return replace_scores(detections.drop("prior_ratios"), fade_scores(detections, trust, tables))
+    if plan.keeps_withheld:
+        detections = detections.replace(decision_scores=compute_decision_scores(detections, trust, tables))
+    return detections.drop("prior_ratios")
+
+
+def _withhold_images(plan: Plan, detections: Detections, candidates: Candidates) -> Detections:
+    """Drop or flag the boxes of each image whose score is not above `plan.min_image_score`."""
+    is_filtered = plan.candidate_filter.classes is not None  # the candidates then have the selected classes only
+    classes = None if is_filtered else plan.classes
+    image_scores = compute_image_scores(detections, candidates.detections, plan.source_weights, classes)
+    is_reported = image_scores > plan.min_image_score
+    return detections.replace(is_withheld=~is_reported) if plan.keeps_withheld else detections.filter(is_reported)
+
+
+def _compare_scores(score_thresholds: np.ndarray, detections: Detections) -> np.ndarray:
     if len(score_thresholds) == 1:
         return detections.scores > float(score_thresholds[0])
     return detections.scores > look_up(detections.classes, score_thresholds)
+
+
+def apply_thresholds(score_thresholds: np.ndarray, detections: Detections) -> np.ndarray:
+    """Return whether predict reports each box: it is not withheld, and above the class table `score_thresholds`."""
+    is_above = _compare_scores(score_thresholds, detections)
+    return is_above & ~detections.is_withheld if "is_withheld" in detections.fields else is_above
 
 
 def _restore_classes(plan: Plan, detections: Detections, candidates: Candidates, stop: int | None = None) -> Detections:

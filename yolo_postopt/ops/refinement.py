@@ -4,12 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from yolo_postopt.ops.dispatch import may_be_any
 from yolo_postopt.ops.numba.neighborhood import COLUMN_COUNT, compute_feature_rows, measure_features
-from yolo_postopt.ops.numba.network import CLASS_TERM_COUNT, WEIGHT_COUNT, Network, run_network, shift_edges
+from yolo_postopt.ops.numba.network import CLASS_TERM_COUNT, WEIGHT_COUNT, WIDTH, Network, run_network, shift_edges
 from yolo_postopt.ops.numba.rescoring import TRANSITION_WIDTH
 from yolo_postopt.ops.numba.sorting import merge_by_score, replace_scores
-from yolo_postopt.ops.refinement_features import Features
+from yolo_postopt.ops.refinement_features import FEATURE_COUNT, Features
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.detections import Detections
 from yolo_postopt.structures.model_spec import DEFAULT_MIN_SCORE, SizeFrame
@@ -17,14 +16,43 @@ from yolo_postopt.structures.model_spec import DEFAULT_MIN_SCORE, SizeFrame
 # Most kept boxes score at most this. They skip the network, and rank below nearly all that do not.
 MAX_SKIPPED_SCORE, SKIPPED_SCORE_FACTOR = 0.01, 0.2
 _NO_CLASS_TERMS = np.zeros((1, CLASS_TERM_COUNT), np.float32)
+_FIRST_BIAS_START = FEATURE_COUNT * WIDTH
+# The lengths of stored weights: prior 1 has three features fewer.
+STORED_WEIGHT_COUNTS = (WEIGHT_COUNT - 3 * WIDTH, WEIGHT_COUNT)
+
+
+def pad_weights(weights: np.ndarray) -> np.ndarray:
+    """Return the `WEIGHT_COUNT` weights of a network that was stored with fewer features."""
+    missing_count = WEIGHT_COUNT - len(weights)
+    return np.insert(weights, _FIRST_BIAS_START - missing_count, np.zeros(missing_count, weights.dtype))
 
 
 class Prior(NamedTuple):
-    """The pretrained weights, and the mean and deviation that standardize each feature."""
+    """A pretrained network. The defaults are those of prior 1, whose file lacks these values.
+
+    Attributes:
+        mean, deviation: These standardize each feature. The network ignores one whose deviation is infinite.
+        lift_slope: Where the network raises a score without adaptation, only a fraction of the rise applies: this
+            times the score. With None, all of it does.
+        conf: The threshold that suits its scores. Stored recipes rely on it for the boxes that they have not tuned.
+    """
 
     weights: np.ndarray
     mean: np.ndarray
     deviation: np.ndarray
+    lift_slope: float | None = None
+    conf: float = 0.3
+
+    @classmethod
+    def from_stored(cls, weights: np.ndarray, mean: np.ndarray, deviation: np.ndarray, **scalars: Any) -> "Prior":
+        """Return a prior that ignores the features which were added after it was stored."""
+        padding = (0, FEATURE_COUNT - len(mean))
+        return cls(
+            weights=pad_weights(weights),
+            mean=np.pad(mean, padding),
+            deviation=np.pad(deviation, padding, constant_values=np.inf),
+            **{name: float(value) for name, value in scalars.items()},
+        )
 
     def standardize(self, inputs: np.ndarray) -> np.ndarray:
         return (inputs - self.mean) / self.deviation
@@ -48,11 +76,19 @@ class Adaptation(NamedTuple):
 class Refiner(NamedTuple):
     """All that the step needs. All weights are folded."""
 
-    prior_weights: np.ndarray
+    prior: Prior
     adaptation: Adaptation | None
     source_weights: np.ndarray
     size_frame: SizeFrame
     moves_boxes: bool
+
+
+class Changes(NamedTuple):
+    """Per box: its probability, the shifts of its edges, and its probability under the prior alone."""
+
+    probabilities: Any
+    shifts: Any
+    prior_probabilities: Any
 
 
 def compute_coverage(scales: Any, scale_range: tuple[float, float]) -> Any:
@@ -62,21 +98,20 @@ def compute_coverage(scales: Any, scale_range: tuple[float, float]) -> Any:
     return (1 - distances / TRANSITION_WIDTH).clip(0.0, 1.0)
 
 
-def predict_changes(
-    prior_weights: np.ndarray, adaptation: Adaptation | None, features: Features, classes: Any
-) -> tuple[Any, Any]:
-    """Return each box's probability and its shifts. The prior applies as far as `adaptation` does not cover it."""
-    arguments = features.inputs, features.terms, features.logits, features.offsets, classes
+def predict_changes(prior: Prior, adaptation: Adaptation | None, features: Features, boxes: Detections) -> Changes:
+    """Run both networks, whose weights are folded. The prior applies as far as `adaptation` does not cover a box."""
+    arguments = features.inputs, features.terms, features.logits, features.offsets, boxes.classes
+    prior_scores, prior_shifts = run_network(*arguments, prior.weights, _NO_CLASS_TERMS)
+    if prior.lift_slope is not None:
+        lifts = (prior_scores - boxes.scores).clip(min=0.0)
+        prior_scores = prior_scores - (1 - prior.lift_slope * boxes.scores) * lifts
     if adaptation is None:
-        return run_network(*arguments, prior_weights, _NO_CLASS_TERMS)
-    adapted_scores, adapted_shifts = run_network(*arguments, adaptation.weights, adaptation.class_terms)
-    low, high = adaptation.scale_range
-    if not (may_be_any(features.scales > high) or may_be_any(low > features.scales)):
-        return adapted_scores, adapted_shifts
-    scores, shifts = run_network(*arguments, prior_weights, _NO_CLASS_TERMS)
-    scores = scores.clip(min=features.retained_scores)  # the tuned thresholds may be above the prior's
+        return Changes(prior_scores, prior_shifts, prior_scores)
+    scores, shifts = run_network(*arguments, adaptation.weights, adaptation.class_terms)
+    uncovered_scores = prior_scores.clip(min=features.retained_scores)  # a tuned threshold may be above the prior's
     coverage = compute_coverage(features.scales, adaptation.scale_range)
-    return scores + coverage * (adapted_scores - scores), shifts + coverage[..., None] * (adapted_shifts - shifts)
+    scores = uncovered_scores + coverage * (scores - uncovered_scores)
+    return Changes(scores, prior_shifts + coverage[..., None] * (shifts - prior_shifts), prior_scores)
 
 
 def select_boxes(
@@ -87,15 +122,22 @@ def select_boxes(
     return selected, measure_features(selected, candidates, source_weights, size_frame)
 
 
-def apply_changes(detections: Detections, selected: Detections, probabilities: Any, shifts: Any | None) -> Detections:
-    """Return `detections` with new scores, and with the `selected` ones moved by any `shifts`.
+def _raise_floor(probabilities: Any) -> Any:
+    return DEFAULT_MIN_SCORE + (1 - DEFAULT_MIN_SCORE) * probabilities
+
+
+def apply_changes(detections: Detections, selected: Detections, changes: Changes, *, moves_boxes: bool) -> Detections:
+    """Return `detections` with new scores, and with `changes` applied to the `selected` ones.
 
     Every score stays above `DEFAULT_MIN_SCORE`, where mAP still counts the box.
     """
     refined = selected
-    if shifts is not None and not selected.is_rotated:
-        refined = selected.replace(boxes=shift_edges(selected.boxes, shifts))
-    refined = replace_scores(refined, DEFAULT_MIN_SCORE + (1 - DEFAULT_MIN_SCORE) * probabilities)
+    scores = _raise_floor(changes.probabilities)
+    if moves_boxes and not selected.is_rotated:
+        refined = refined.replace(boxes=shift_edges(selected.boxes, changes.shifts))
+    if "prior_ratios" in selected.fields:
+        refined = refined.replace(prior_ratios=_raise_floor(changes.prior_probabilities) / scores)
+    refined = replace_scores(refined, scores)
     if selected is detections:
         return refined
     skipped = detections.filter(~(detections.scores > MAX_SKIPPED_SCORE))
@@ -106,12 +148,13 @@ def apply_changes(detections: Detections, selected: Detections, probabilities: A
 def load_network_kernels() -> None:
     """Run the kernels that follow `measure_neighborhoods`, on no box."""
     features = Features(*compute_feature_rows(np.empty(0, np.float32), np.empty((0, COLUMN_COUNT), np.float32)))
-    shifts = predict_changes(np.zeros(WEIGHT_COUNT, np.float32), None, features, np.empty(0, np.int64))[1]
+    weights = np.zeros(WEIGHT_COUNT, np.float32)
+    shifts = run_network(*features[:4], np.empty(0, np.int64), weights, _NO_CLASS_TERMS)[1]
     shift_edges(shifts, shifts)
 
 
 def apply_refiner(detections: Detections, candidates: Candidates, refiner: Refiner) -> Detections:
     """Run the `refine` step on a batch."""
     selected, features = select_boxes(detections, candidates, refiner.source_weights, refiner.size_frame)
-    probabilities, shifts = predict_changes(refiner.prior_weights, refiner.adaptation, features, selected.classes)
-    return apply_changes(detections, selected, probabilities, shifts if refiner.moves_boxes else None)
+    changes = predict_changes(refiner.prior, refiner.adaptation, features, selected)
+    return apply_changes(detections, selected, changes, moves_boxes=refiner.moves_boxes)

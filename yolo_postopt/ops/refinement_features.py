@@ -1,7 +1,7 @@
 """The input of the refiner, for both back ends. docs/reference/steps.md defines each value.
 
-A released prior reads these features in this order, so neither may change. No feature depends on the image's size or
-on the unit of the coordinates, which an export and a COCO file do not share with predict.
+A released prior reads the leading features in this order, so a new one is appended. No feature depends on the image's
+size or on the unit of the coordinates, which an export and a COCO file do not share with predict.
 """
 
 import math
@@ -12,7 +12,8 @@ from yolo_postopt.ops.numba.rescoring import REFERENCE_SIZE, compute_retained_sc
 from yolo_postopt.structures.model_spec import DEFAULT_CONF
 from yolo_postopt.utils.jit import formula
 
-FEATURE_COUNT, TERM_COUNT = 24, 6
+FEATURE_COUNT = 27
+TERM_COUNT = 6
 _MIN_SCORE, _LOG_REFERENCE = 1e-4, math.log(REFERENCE_SIZE)
 _MIN_LOG_SIZE, _MAX_LOG_SIZE = math.log(1e-3 / REFERENCE_SIZE), math.log(1 / REFERENCE_SIZE)
 
@@ -36,6 +37,9 @@ class Neighborhood(NamedTuple):
         max_iou: The maximum IoU with a better box.
         shadow_2, shadow_4, shadow_sum: The maximum of a better box's score times the IoU to this power; the sum for 2.
         inside, outside: As `shadow_2`, for the intersection over the box's own area, and over the better box's.
+        agreement_1, agreement_4: Each source has a maximum of score times closeness to this power. This is their
+            weighted mean over the largest of them, and 1 for a single source.
+        concentration: The sum of the squared weights of the sources.
         offset_1, offset_4: The sum of vote times closeness to this power times the candidate's box minus the box.
     """
 
@@ -62,6 +66,9 @@ class Neighborhood(NamedTuple):
     shadow_sum: Any
     inside: Any
     outside: Any
+    agreement_1: Any
+    agreement_4: Any
+    concentration: Any
     offset_1: Any
     offset_4: Any
 
@@ -127,6 +134,9 @@ def compute_features(scores: Any, around: Neighborhood) -> Features:
         clip(width_gaps + height_gaps, -6.0, 6.0),
         clip(abs(width_gaps) + abs(height_gaps), 0.0, 6.0),
         clip(abs(around.log_width - around.log_height), 0.0, 3.0),
+        4 * (1 - around.agreement_1),
+        4 * (1 - around.agreement_4),
+        2 * (1 - around.concentration),
     )
     widths = clip(around.log_width + (around.log_gain_x - _LOG_REFERENCE), _MIN_LOG_SIZE, _MAX_LOG_SIZE)
     heights = clip(around.log_height + (around.log_gain_y - _LOG_REFERENCE), _MIN_LOG_SIZE, _MAX_LOG_SIZE)

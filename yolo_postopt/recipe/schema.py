@@ -11,6 +11,7 @@ from pydantic import AfterValidator, Field, ValidationError
 from yolo_postopt.recipe.comments import format_with_comments
 from yolo_postopt.recipe.origin import Origin
 from yolo_postopt.recipe.presets import locate_recipe
+from yolo_postopt.recipe.trust import Trust
 from yolo_postopt.recipe.views import CanvasView, InputConfig, View
 from yolo_postopt.steps.base import AnyStep, Fallback
 from yolo_postopt.steps.nms import Nms
@@ -41,9 +42,11 @@ class RecipeConfig(StrictModel):
     input: InputConfig | None = None
     views: Annotated[tuple[View, ...], Field(max_length=MAX_VIEW_COUNT)] = ()
     steps: Annotated[tuple[AnyStep, ...], Field(max_length=MAX_STEP_COUNT)]
+    trust: Trust | None = None
     untuned_classes: ClassNames = ()
     conf: Fraction | None = None
     class_conf: dict[Name, Fraction] = Field(default_factory=dict)
+    image_conf: Fraction | None = None
     max_det: Annotated[int, Field(ge=1)] | None = None
     names: ClassNames | None = None
     origin: Origin | None = None
@@ -121,8 +124,10 @@ class RecipeConfig(StrictModel):
         return self.replace(input=vars(self.input_config) | fields)
 
     def replace_conf(self, conf: float | None) -> Self:
-        """Return a copy in which `conf`, unless it is None, replaces all thresholds."""
-        return self if conf is None else self.replace(conf=conf, class_conf={})
+        """Return a copy in which `conf`, unless it is None, replaces all thresholds and limits `image_conf`."""
+        if conf is None:
+            return self
+        return self.replace(conf=conf, class_conf={}, image_conf=self.image_conf and min(self.image_conf, conf))
 
     def map_model_paths(self, convert: Callable[[str], str]) -> Self:
         """Return a copy with `convert` applied to the path of each ensemble member."""
@@ -172,6 +177,11 @@ class RecipeConfig(StrictModel):
     def has_pretrained_step(self) -> bool:
         """Whether it has a step such as `refine`, which is useful without a fit."""
         return any(step.is_pretrained for step in self.steps)
+
+    def find_size_dependent_part(self) -> str | None:
+        """Return the first part whose output depends on `Candidates.image_sizes`, as the subject of a sentence."""
+        step_names = (f"the step {step.name}" for step in self.steps if step.needs_image_size)
+        return next(step_names, "the key 'trust'" if self.trust else None)
 
     @property
     def has_thresholds(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from yolo_postopt.recipe.schema import RecipeConfig
 from yolo_postopt.study.guarantee import format_constraint_name
 from yolo_postopt.study.objective_names import apply_gain, format_objective, is_fraction
-from yolo_postopt.study.results import ClassResult, ComparedClass, ConstraintResult, Metrics, StudyResults
+from yolo_postopt.study.results import ClassResult, ComparedClass, ConstraintResult, Metrics, StudyResults, SweepResult
 
 METRIC_TITLES = {"map": "mAP50-95", "map50": "mAP50", "f1": "F1", "precision": "precision", "recall": "recall"}
 COUNT_ERROR_TITLES = {"count_error": "count error", "count_bias": "count bias"}
@@ -43,11 +43,19 @@ def describe_recipe(recipe: RecipeConfig) -> str:
         )
     if thresholds := [value for value in (recipe.conf, *recipe.class_conf.values()) if value is not None]:
         phrases.append(f"conf {format_threshold_range(thresholds)}")
+    if recipe.image_conf:
+        phrases.append(f"image_conf {recipe.image_conf:g}")
     return ", ".join(phrases)
 
 
 def format_threshold_range(thresholds: Sequence[float]) -> str:
     return " to ".join(dict.fromkeys(f"{value:.2f}" for value in (min(thresholds), max(thresholds))))
+
+
+def _count_alarms(metrics: Metrics, positive_count: int) -> int:
+    """Return the number of background images with a box. `metrics.image_precision` must be above 0."""
+    found_count = round(metrics.image_recall * positive_count)
+    return round(found_count / metrics.image_precision) - found_count
 
 
 def _describe_decisions(results: StudyResults) -> str:
@@ -59,15 +67,30 @@ def _describe_decisions(results: StudyResults) -> str:
     )
     if not background_count:
         return f"{text}. The split has no background image, so false rejects cannot be measured."
-    if not found_count:
+    if not (results.tuned.image_recall and results.baseline.image_recall):
         return f"{text}."
-    false_count = round(found_count / results.tuned.image_precision) - found_count
-    return f"{text}, and {false_count:,} of the {background_count:,} background images get one."
+    false_count = _count_alarms(results.tuned, positive_count)
+    baseline_count = _count_alarms(results.baseline, positive_count)
+    return (
+        f"{text}, and {false_count:,} of the {background_count:,} background images get one. With stock NMS, "
+        f"{baseline_count:,} background images do."
+    )
+
+
+def _describe_sweep(results: StudyResults, sweep: SweepResult) -> str:
+    thresholds = format_threshold_range([sweep.conf, *sweep.class_conf.values()])
+    text = f"The column 'sweep' is stock NMS with only its thresholds tuned, to conf {thresholds}."
+    if not results.conclusion.shows_gain:
+        return text
+    gains = (f"{100 * sweep.expected_gain[key].value:+.1f} {METRIC_TITLES[key]}" for key in ("map", "f1"))
+    return f"{text} Against it, expect {' and '.join(gains)}."
 
 
 def describe_data(results: StudyResults) -> list[str]:
-    """Return sentences on the decisions per image, on untuned classes, on related images and on an early stop."""
-    notes, untuned = [_describe_decisions(results)], results.untuned_classes
+    """Return sentences on the sweep, the decisions per image, untuned classes, related images and an early stop."""
+    notes = [_describe_sweep(results, results.sweep)] if results.sweep else []
+    notes.append(_describe_decisions(results))
+    untuned = results.untuned_classes
     if untuned:
         remainder = f" and {len(untuned) - _MAX_LISTED_CLASSES} more" if len(untuned) > _MAX_LISTED_CLASSES else ""
         names = ", ".join(untuned[:_MAX_LISTED_CLASSES]) + remainder
@@ -124,11 +147,25 @@ def _create_count_table(results: StudyResults) -> list[list[str]]:
     return rows
 
 
+def _create_class_table(results: StudyResults) -> list[list[str]]:
+    """Return the header and a row per listed class, with the baseline's metrics and the recipe's expected ones."""
+    keys = ("precision", "recall", "f1", "map")
+    rows = [["class: stock -> expected", "labels", "conf", *(METRIC_TITLES[key] for key in keys)]]
+    for row in select_listed_classes(results.classes):
+        assert row.expected is not None  # a listed class has labels
+        cells = (f"{100 * getattr(row.baseline, key):.1f} -> {100 * row.expected[key].value:5.1f}" for key in keys)
+        rows.append([row.name, str(row.ground_truth_count), f"{row.conf:.2f}", *cells])
+    unlisted_count = sum(row.ground_truth_count > 0 for row in results.classes) - (len(rows) - 1)
+    if unlisted_count:
+        rows.append([f"{unlisted_count} more in results.json", *[""] * (len(rows[0]) - 1)])
+    return rows
+
+
 def create_results_table(results: StudyResults) -> list[list[str]]:
     """Return the header, then one row per metric. Fractions are in percentage points.
 
-    A gain is `expected` minus the column before `tuned`. With a constraint, that is the baseline at a threshold that
-    is solved for it.
+    A gain is `expected` minus `stock`. With a constraint, it is relative to the baseline at thresholds that are solved
+    for it, which takes the place of `sweep`.
     """
     columns, holdout_columns = {"stock": results.baseline.model_copy(update={"objective": results.stock_objective})}, {}
     if constraint := results.floor:
@@ -139,9 +176,13 @@ def create_results_table(results: StudyResults) -> list[list[str]]:
             constraint.baseline
         )
     reference_title, reference = list(columns.items())[-1]
+    if results.sweep:
+        columns["sweep"] = results.sweep.metrics
     if holdout := results.holdout:
-        holdout_reference = holdout.constrained_baseline or holdout.baseline
-        holdout_columns = {f"{holdout.split}: {reference_title}": holdout_reference, "tuned": holdout.tuned}
+        holdout_columns[f"{holdout.split}: {reference_title}"] = holdout.constrained_baseline or holdout.baseline
+        if holdout.sweep:
+            holdout_columns["sweep"] = holdout.sweep
+        holdout_columns["tuned"] = holdout.tuned
     rows = [["", *columns, "tuned", "expected", "gain (90%)", *holdout_columns]]
     for key, title in list_metric_titles(results.objective, results.level, results.background_image_count).items():
         cells = [
@@ -177,6 +218,7 @@ def format_study(results: StudyResults, recipe: RecipeConfig) -> str:
     sections = [format_table(create_results_table(results))]
     if results.constraints:
         sections.append(format_table(create_constraint_table(results.constraints, is_tuning=True)))
+    sections.append(format_table(_create_class_table(results)))
     if results.objective == "class_count":
         sections.append(format_table(_create_count_table(results)))
     if results.passes:

@@ -13,6 +13,7 @@ from yolo_postopt.report import charts, console
 from yolo_postopt.report.pictures import ImageReader, create_pictures
 from yolo_postopt.structures.model_spec import DEFAULT_CONF
 from yolo_postopt.study.diagnostics import Diagnostics
+from yolo_postopt.study.diagnostics.sizes import SizeRecall
 from yolo_postopt.study.diagnostics.sweeps import OBJECTIVE_CONFS, OPERATING_CONFS, Sweeps
 from yolo_postopt.study.objective_names import (
     COUNT_OBJECTIVES,
@@ -104,6 +105,15 @@ def _create_constraint_tables(results: StudyResults) -> dict[str, list[list[str]
     return {title: table for title, table in tables.items() if table}
 
 
+def _create_size_table(size_recalls: Sequence[SizeRecall]) -> list[list[str]]:
+    rows = [["size", "labels", "stock", "recipe", "change"]]
+    for row in size_recalls:
+        title = f"{100 * row.low:g}% to {100 * row.high:g}%" if np.isfinite(row.high) else f"over {100 * row.low:g}%"
+        cells = f"{100 * row.baseline:.1f}", f"{100 * row.tuned:.1f}", f"{100 * (row.tuned - row.baseline):+.1f}"
+        rows.append([title, f"{row.ground_truth_count:,}", *(cells if row.ground_truth_count else [""] * len(cells))])
+    return rows
+
+
 def _list_class_titles(results: StudyResults) -> dict[str, str]:
     """Return the columns of the table of classes, with those that the objective counts first."""
     titles: dict[str, str] = {}
@@ -142,6 +152,7 @@ def render_report(
         format_objective=lambda value: format_objective(results.objective, value),
         format_metric=lambda key, value: console.format_metric(results.objective, key, value),
         class_titles=_list_class_titles(results),
+        size_table=_create_size_table(diagnostics.size_recalls),
         names=sample.names,
         default_conf=DEFAULT_CONF,
         sample_size=len(sample) if len(sample) < results.image_count else None,

@@ -1,6 +1,6 @@
 """The interface of a source, and the limits that apply to all."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,9 @@ class CaptureSource:
     weights_fingerprint: str | None = None
     training_image_count = 0
     read_image: Callable[[str], np.ndarray | None] | None = None
+
+    def resume_study(self, stored_settings: Mapping[str, Any]) -> None:
+        """Prepare for the stored Optuna study that has these settings. Call it before `load_capture`."""
 
     def load_capture(self) -> tuple[Capture, ViewSearchSpace]:
         """Return the capture to tune on, and the views that are its sources."""

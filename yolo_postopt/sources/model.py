@@ -31,10 +31,8 @@ from yolo_postopt.structures.image_transform import create_letterbox
 from yolo_postopt.structures.model_spec import DEFAULT_IOU, DEFAULT_MAX_DET
 from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.constraints import validate_constrained_classes
-from yolo_postopt.study.padding import is_padding_promising, select_screening_images
 from yolo_postopt.study.view_space import ViewSearchSpace
 from yolo_postopt.utils.errors import PostoptError
-from yolo_postopt.utils.files import compute_fingerprint
 from yolo_postopt.utils.logging import LOGGER
 from yolo_postopt.utils.shell import format_command
 
@@ -78,7 +76,8 @@ class ModelSource(CaptureSource):
         self._holdout = self._read_holdout(config.holdout) if config.holdout else None
         self.training_image_count = count_training_images(self._data, self.split.files, self._content.digests)
         adapter.reserve_detections(self.split.max_det)
-        self._view_space = self._create_view_space(members)
+        self._members = members
+        self._view_space = self._create_view_space(config.pad or 0)
 
         recorded = {key: arguments[key] for key in _CAPTURE_ARGUMENTS if key in arguments} | {
             "imgsz": list(adapter.input_spec.imgsz)
@@ -91,7 +90,12 @@ class ModelSource(CaptureSource):
         model_names = ",".join(str(getattr(model, "model_name", model)) for model in (self.model, *models[1:]))
         self.settings = {"model": model_names, "data": self._data_name, "task": adapter.output_spec.task, **recorded}
 
-    def _create_view_space(self, members: Sequence[Path]) -> ViewSearchSpace:
+    def resume_study(self, stored_settings: Mapping[str, Any]) -> None:
+        if "pad" not in stored_settings:  # its trials refer to views with and without padding
+            self._view_space = self._create_view_space(None)
+
+    def _create_view_space(self, pad: int | None) -> ViewSearchSpace:
+        members = self._members
         split, input_spec, output_spec = self.split, self.adapter.input_spec, self.adapter.output_spec
         if export_format := self._config.format:
             self._validate_exportable(members)
@@ -110,9 +114,7 @@ class ModelSource(CaptureSource):
         max_det = None if split.max_det == DEFAULT_MAX_DET else split.max_det
         template = Recipe(steps=(), input=input_config, names=self.names, max_det=max_det)
         can_flip = output_spec.task != "pose" or output_spec.flip_idx is not None
-        space = ViewSearchSpace.from_model(
-            template, input_spec, members, self._config.passes, self._config.pad, can_flip=can_flip
-        )
+        space = ViewSearchSpace.from_model(template, input_spec, members, self._config.passes, pad, can_flip=can_flip)
         MultiViewRunner(self.adapter, space.views)  # rejects members and views that cannot run
         has_max_det = split.baseline_max_det == split.max_det
         return replace(space, baseline_has_max_det=has_max_det, has_masks=output_spec.task == "segment")
@@ -199,36 +201,17 @@ class ModelSource(CaptureSource):
             "versions": [version(name) for name in _CAPTURE_LIBRARIES],
         }
 
-    def _capture(self, views: Sequence[View], content: SplitContent, known: Capture | None = None) -> Capture:
-        """`known` is the capture of the first of `views`, which then do not run again."""
+    def _capture(self, views: Sequence[View], content: SplitContent) -> Capture:
         split, address = content.split, self._config.ray
-        pending = self._resolve_views(views[known.candidates.source_count if known else 0 :])
+        resolved_views = self._resolve_views(views)
 
         def generate_batches(directory: Path) -> Iterable[Capture]:
-            start = 0
-            if known:  # these shards have fewer views than those of an interrupted capture without `known`
-                directory = directory.with_name(compute_fingerprint([directory.name.encode()]))
-            batches = (
-                capture_on_cluster(address, split, pending, directory) if address else capture_split(split, pending)
-            )
-            for batch in batches:
-                yield known.select_images(np.arange(start, start + len(batch))).add_sources(batch) if known else batch
-                start += len(batch)
+            if address:
+                return capture_on_cluster(address, split, resolved_views, directory)
+            return capture_split(split, resolved_views)
 
         capture = load_or_create_capture(self._create_cache_key(views, content), generate_batches, split.name)
         return replace(capture, classes=None if split.single_cls else self.classes, groups=content.groups)
-
-    def _screen_padding(self, images: np.ndarray) -> Capture:
-        """Return the capture of the plain view and, if it is promising on these `images`, of the padded one."""
-        space, content = self._view_space, self._content
-        plain, padded_views = self.capture_views(space.views[:1]), self._resolve_views(space.views[1:])
-        key = self._create_cache_key(space.views[1:], content) | {"images": images.tolist()}
-        padded = load_or_create_capture(key, lambda _: capture_split(self.split, padded_views, images.tolist()))
-        if is_padding_promising(plain.select_images(images).add_sources(padded), space.template, self._config.seed):
-            return self._capture(space.views, content, plain)
-        LOGGER.info(f"Padding gains nothing beyond noise on {len(images)} images, so the study leaves it out")
-        self._view_space = space.remove_padding()
-        return plain
 
     def capture_views(self, views: Sequence[View]) -> Capture:
         """Return the tuning split with these views, or raise `PostoptError` if its labels do not fit the model."""
@@ -249,13 +232,8 @@ class ModelSource(CaptureSource):
         MultiViewRunner(self.adapter, recipe.resolve_views())
 
     def load_capture(self) -> tuple[Capture, ViewSearchSpace]:
-        images = select_screening_images(len(self.split.files), self._config.seed)
-        # A stored study may have trials with either view.
-        if images is not None and self._view_space.has_only_padding_choice and not self._config.storage:
-            capture = self._screen_padding(images)
-        else:
-            capture = self.capture_views(self._view_space.views)
         space = self._view_space
+        capture = self.capture_views(space.views)
         if space.max_passes > 1:
             space = replace(space, forward_milliseconds=self.measure_views(space.views))
         return capture, self._record_input_shape(capture, space)

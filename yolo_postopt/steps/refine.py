@@ -12,10 +12,12 @@ from yolo_postopt.ops.numba.network import CLASS_TERM_COUNT, WEIGHT_COUNT
 from yolo_postopt.ops.refinement import (
     MAX_SKIPPED_SCORE,
     SKIPPED_SCORE_FACTOR,
+    STORED_WEIGHT_COUNTS,
     Adaptation,
     Prior,
     Refiner,
     apply_refiner,
+    pad_weights,
 )
 from yolo_postopt.steps.base import CompileContext, Fallback, Step
 from yolo_postopt.steps.nms import Nms
@@ -27,10 +29,10 @@ from yolo_postopt.utils.validation import Name
 
 # Recipes refer to a prior by its number, so a released file never changes: a retrained prior gets the next number.
 PRIOR_DIRECTORY = Path(__file__).with_name("priors")
-LATEST_PRIOR = 1
-# Those of the preset `auto`, on which stored recipes rely for their untuned classes. The network ranks duplicates
+LATEST_PRIOR = 2
+# That of the preset `auto`, on which stored recipes rely for their untuned classes. The network ranks duplicates
 # better than NMS does, so NMS removes only near-copies.
-PRIOR_NMS_IOU, PRIOR_CONF = 0.95, 0.3
+PRIOR_NMS_IOU = 0.95
 WEIGHT_TYPE = np.dtype("<f2")
 _ALL_SCALES = (-100.0, 100.0)
 
@@ -43,7 +45,7 @@ def load_prior(number: int) -> Prior:
             raise PostoptError(f"the installation lacks the file '{path}'")
         raise PostoptError(f"this release has the priors up to {LATEST_PRIOR}, not {number}; upgrade yolo-postopt")
     with np.load(path) as arrays:
-        return Prior(*(arrays[name] for name in Prior._fields))
+        return Prior.from_stored(**arrays)
 
 
 def encode_weights(weights: np.ndarray) -> str:
@@ -64,7 +66,7 @@ def _validate_weights(text: str) -> str:
         weights = _decode_weights(text)
     except ValueError:
         weights = np.empty(0)
-    if len(weights) != WEIGHT_COUNT or not np.isfinite(weights).all():
+    if len(weights) not in STORED_WEIGHT_COUNTS or not np.isfinite(weights).all():
         raise PostoptError(f"expected {WEIGHT_COUNT} finite 16-bit numbers in Base64, got {len(weights)} values")
     return text
 
@@ -103,7 +105,8 @@ class Refine(Step):
         return self.replace(scale_range=_ALL_SCALES)
 
     def get_fallback(self) -> Fallback:
-        return Fallback((Nms(iou=PRIOR_NMS_IOU), Refine(prior=self.prior, move=self.move)), PRIOR_CONF)
+        steps = Nms(iou=PRIOR_NMS_IOU), Refine(prior=self.prior, move=self.move)
+        return Fallback(steps, load_prior(self.prior).conf)
 
     def get_min_input_score(self, min_output_score: float) -> float:
         max_skipped_output = DEFAULT_MIN_SCORE + SKIPPED_SCORE_FACTOR * MAX_SKIPPED_SCORE
@@ -113,11 +116,12 @@ class Refine(Step):
         prior, adaptation = load_prior(self.prior), None
         if self.weights or self.needs_image_size:
             adaptation = Adaptation(
-                prior.fold(_decode_weights(self.weights) if self.weights else prior.weights),
+                prior.fold(pad_weights(_decode_weights(self.weights)) if self.weights else prior.weights),
                 context.class_map.build_table(self.class_terms, np.zeros(CLASS_TERM_COUNT)),
                 self.scale_range or _ALL_SCALES,
             )
-        return Refiner(prior.fold(prior.weights), adaptation, context.source_weights, context.size_frame, self.move)
+        folded_prior = prior._replace(weights=prior.fold(prior.weights))
+        return Refiner(folded_prior, adaptation, context.source_weights, context.size_frame, self.move)
 
     def apply(self, detections: Detections, candidates: Candidates, compiled: Refiner) -> Detections:
         return apply_refiner(detections, candidates, compiled)

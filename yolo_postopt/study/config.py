@@ -17,7 +17,7 @@ from yolo_postopt.study.objective_names import OBJECTIVE_OPTIONS, get_objective_
 from yolo_postopt.study.search_space import SearchSpace, list_defaults, list_methods
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.options import Options
-from yolo_postopt.utils.validation import CaseInsensitive, Name, Positive, normalize_name, parse_list
+from yolo_postopt.utils.validation import CaseInsensitive, Fraction, Name, Positive, normalize_name, parse_list
 
 MAX_PASS_COUNT, DEFAULT_TRIAL_COUNT = 16, 300
 # `methods` records the content of `space`. The others do not affect a trial, and an address may contain a password.
@@ -138,7 +138,7 @@ class TuningConfig(ObjectiveOptions, SplitOptions):
         Sequence[str] | None,
         BeforeValidator(parse_list),
         Doc(
-            f"The methods to try, by default {', '.join(list_defaults())}; vote only with several passes. Not by "
+            f"The methods to try, by default {', '.join(list_defaults())}; vote only without refine. Not by "
             f"default: {', '.join(sorted(list_methods().keys() - list_defaults()))}. Stock NMS is always trial 0."
         ),
     ] = None
@@ -148,7 +148,15 @@ class TuningConfig(ObjectiveOptions, SplitOptions):
         Doc("The maximum number of forward passes per image, by default 1 per model. Above 1, flips are tried too."),
     ] = None
     pad: Annotated[
-        Padding | None, Doc("The padding around the image in pixels. By default 0 or half the stride, as measured.")
+        Padding | None,
+        Doc("The padding around the image in pixels, by default 0. It can raise alarms on empty images."),
+    ] = None
+    image_conf: Annotated[
+        Fraction | None,
+        Doc(
+            "An image gets no box unless the network's own best score in it is above this. By default 0.25, as with "
+            "stock NMS, or 0 if the objective or a constraint asks for more recall."
+        ),
     ] = None
     format: Annotated[
         Annotated[str, BeforeValidator(parse_export_format)] | None,
@@ -186,5 +194,7 @@ class TuningConfig(ObjectiveOptions, SplitOptions):
         omitted = (*_UNRECORDED_OPTIONS, *ObjectiveOptions.list_options())
         names = (name for name in TuningConfig.list_options() if name not in omitted)
         settings = {name: value for name in names if (value := getattr(self, name)) is not None}
+        if not stored_settings or "pad" in stored_settings:  # a study that was stored without it also searches padding
+            settings["pad"] = self.pad or 0
         methods = self.create_search_space(stored_settings).to_dict()
         return settings | self.to_objective_settings() | {"trials": self.max_trials, "methods": methods}

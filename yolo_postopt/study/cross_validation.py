@@ -159,8 +159,7 @@ class CrossValidator:
         # Raising thresholds removes the redundant detections of these images only, so a trial is also penalized for
         # those slightly below its thresholds.
         penalty_thresholds = solution.initial_thresholds * STATISTICS.redundancy_threshold_ratio
-        min_threshold = min(penalty_thresholds.min(), solution.thresholds.min())
-        matches = matches.take(slice(np.count_nonzero(matches.scores > np.float32(min_threshold))))
+        matches = all_matches.apply_thresholds(np.minimum(penalty_thresholds, solution.thresholds).min(axis=0))
         penalties = np.zeros((2, len(resamples)))
         if objective.limits_redundancy:
             excess_counts = count_excess_redundancy(penalty_thresholds, matches, resamples, prior)
@@ -182,9 +181,9 @@ class CrossValidator:
 
     def get_out_of_fold_evaluation(self, result: CrossValidationResult) -> Evaluation:
         """Return the trial with each box thresholded as solved without its fold."""
-        matches = result.all_matches.select_thresholdable()
+        matches = result.all_matches.apply_thresholds(result.thresholds.min(axis=0))
         thresholds = result.thresholds.astype(np.float32)[self.folds[matches.images] + 1, matches.classes]
-        return Evaluation(result.all_matches, matches.take(matches.scores > thresholds))
+        return Evaluation(result.all_matches, matches.take(matches.decision_scores > thresholds))
 
     def export_recipe(self, config: TrialConfig, result: CrossValidationResult, resample: int = 0) -> Recipe:
         """Return the trial's recipe with its learned steps fitted on this resample."""

@@ -13,6 +13,7 @@ from yolo_postopt.evaluation.replay import Evaluation, Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.plan import Mode
+from yolo_postopt.recipe.trust import Trust
 from yolo_postopt.structures.class_map import ClassMap
 from yolo_postopt.study.objectives import Objective
 from yolo_postopt.study.results import ConstraintResult, Metrics
@@ -37,11 +38,31 @@ class FinalRecipe:
     constraints: Sequence[ConstraintResult] = ()
 
 
-class RecipeFinalizer:
-    """Evaluates recipes on the whole capture. `baseline` is Ultralytics' post-processing at its default threshold."""
+def _record_thresholds(recipe: Recipe, trust: Trust) -> Recipe:
+    """Return `recipe` with a copy of its thresholds in `trust`, so that an edit of `conf` moves no score."""
+    thresholds = {"default": recipe.conf} | dict.fromkeys(recipe.untuned_classes, recipe.fallback.conf)
+    return recipe.replace(trust=trust.model_copy(update={"thresholds": thresholds | recipe.class_conf}))
 
-    def __init__(self, capture: Capture, objective: Objective, support: ClassSupport, baseline: Recipe) -> None:
-        self._capture, self._objective, self._resamples = capture, objective, ResamplingWeights.from_capture(capture)
+
+class RecipeFinalizer:
+    """Evaluates recipes on the whole capture. `baseline` is Ultralytics' post-processing at its default threshold.
+
+    Thresholds are solved on the `distinct_images`, except under constraints, whose bounds are those of all images.
+    """
+
+    def __init__(
+        self,
+        capture: Capture,
+        objective: Objective,
+        support: ClassSupport,
+        baseline: Recipe,
+        distinct_images: np.ndarray,
+    ) -> None:
+        self._capture = capture
+        self._objective = objective
+        self._resamples = ResamplingWeights.from_capture(capture)
+        if not objective.constraints:
+            self._resamples = self._resamples.select_images(distinct_images)
         evaluation = Replay(capture, BASELINE_SOURCES).evaluate(baseline)
         self.baseline = FinalRecipe(
             baseline, BASELINE_SOURCES, evaluation, evaluation, summarize_evaluation(evaluation, capture, objective)
@@ -59,8 +80,11 @@ class RecipeFinalizer:
         scored = self._replace_folds(in_predict, sources, fold_recipes) if fold_recipes else in_predict
         recipe = self._solve_thresholds(recipe, scored if objective.constraints else in_predict, hypothesis_count)
         thresholds = capture.compile(recipe, Mode.PREDICT).score_thresholds
-        evaluation = Evaluation(in_val, in_predict.apply_thresholds(thresholds))
         out_of_fold = Evaluation(scored if fold_recipes else in_val, scored.apply_thresholds(thresholds))
+        if recipe.trust:
+            recipe = _record_thresholds(recipe, recipe.trust)
+            in_val, in_predict = Replay(capture, sources).match_both_modes(recipe)
+        evaluation = Evaluation(in_val, in_predict.apply_thresholds(thresholds))
         constraints = objective.constraints.replace_hypothesis_count(hypothesis_count).compute_lower_bounds(
             out_of_fold.thresholded_matches, self._resamples, capture.names
         )

@@ -16,7 +16,7 @@ from yolo_postopt.structures.model_spec import DEFAULT_CONF
 from yolo_postopt.study.config import ObjectiveOptions
 from yolo_postopt.study.constrained_thresholds import ConstrainedSolver
 from yolo_postopt.study.constraints import ConstraintSet
-from yolo_postopt.study.objective_names import get_objective_name
+from yolo_postopt.study.objective_names import COUNT_OBJECTIVES, get_objective_name
 from yolo_postopt.study.redundancy import limit_redundancy
 from yolo_postopt.study.support import ThresholdPrior
 from yolo_postopt.study.thresholds import (
@@ -28,6 +28,8 @@ from yolo_postopt.study.thresholds import (
 )
 from yolo_postopt.utils.errors import PostoptError
 
+# These prefer neither recall nor precision, so the default threshold suits them where labels are scarce.
+_NEUTRAL_OBJECTIVES = ("balanced", "map", "map50", "f1", *COUNT_OBJECTIVES)
 _CUSTOM_THRESHOLD_GRID = np.arange(0.02, 0.99, 0.02).round(2)
 
 
@@ -54,10 +56,12 @@ class Objective:
         limits_redundancy: Whether thresholds rise until duplicates and double labels do not exceed the baseline's.
         is_image_level: Whether it counts the decisions per image, and not boxes.
         needs_background: Whether its only false positives are images without any object.
+        fades_thresholds: Whether its recipe has `trust`, so that thresholds apply only as far as labels cover a box.
+        asks_for_recall: Whether it or a constraint may need boxes in images where the baseline reports none.
     """
 
     sign = 1
-    is_image_level = needs_background = False
+    is_image_level = needs_background = fades_thresholds = asks_for_recall = False
     constraints = ConstraintSet()
     _maximized_metric: str | None = None
 
@@ -164,6 +168,11 @@ class CostObjective(Objective):
     def __init__(self, negative_costs: np.ndarray, positive_costs: np.ndarray, *, is_image_level: bool) -> None:
         super().__init__("cost")
         self._negative_costs, self._positive_costs, self.is_image_level = negative_costs, positive_costs, is_image_level
+
+    @property
+    def favors_recall(self) -> bool:
+        """Whether a false negative of any class costs more than a false positive."""
+        return bool((self._negative_costs > self._positive_costs).any())
 
     def compute_value(self, metrics: MetricArrays, counts: ConfusionCounts) -> np.ndarray:
         selected = self._select_counts(counts)
@@ -301,8 +310,19 @@ def _create_unconstrained(options: ObjectiveOptions, names: Sequence[str]) -> Ob
             return CustomObjective(function)
 
 
+def _asks_for_recall(options: ObjectiveOptions, objective: Objective) -> bool:
+    if isinstance(objective, CostObjective) and objective.favors_recall:
+        return True
+    is_custom = callable(options.objective)  # its preference is unknown
+    return is_custom or options.objective == "recall" or bool(options.min_recall) or (options.beta or 1) > 1
+
+
 def create_objective(options: ObjectiveOptions, names: Sequence[str], labeled_classes: ArrayLike = ()) -> Objective:
     """Return the objective that `options` select, for these class names and the classes of the ground-truth boxes."""
     objective = _create_unconstrained(options, names)
     objective.constraints = ConstraintSet.from_options(options, names, np.unique(labeled_classes).tolist())
+    objective.asks_for_recall = _asks_for_recall(options, objective)
+    objective.fades_thresholds = options.objective in _NEUTRAL_OBJECTIVES and not (
+        objective.constraints or objective.is_image_level
+    )
     return objective

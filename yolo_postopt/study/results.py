@@ -64,13 +64,14 @@ class ClassResult(ResultModel):
 
 
 class ConclusionResult(ResultModel):
-    """`shows_gain` is whether `expected_gain` applies to the saved recipe."""
+    """`shows_gain` is whether `expected_gain` applies to the saved recipe. `trade_offs` ends `text`."""
 
     heading: str
     text: str
     exit_status: int
     shows_gain: bool
     guarantee: str | None
+    trade_offs: str
 
 
 class ConstraintResult(ResultModel):
@@ -119,6 +120,15 @@ class FloorResult(ResultModel):
     baseline: Metrics
 
 
+class SweepResult(ResultModel):
+    """Ultralytics' NMS with thresholds that are solved for the objective. `expected_gain` is the recipe's over it."""
+
+    conf: float
+    class_conf: dict[str, float]
+    metrics: Metrics
+    expected_gain: dict[str, Estimate]
+
+
 class HoldoutResult(ResultModel):
     """`gain` is that of the tuned recipe, even if it was rejected."""
 
@@ -127,6 +137,7 @@ class HoldoutResult(ResultModel):
     tuned: Metrics
     gain: dict[str, Estimate]
     constrained_baseline: Metrics | None = Field(serialization_alias="floor_baseline")
+    sweep: Metrics | None
     constraints: list[ConstraintResult]
     classes: list[ClassResult]
 
@@ -179,6 +190,7 @@ class StudyResults(ResultModel):
     grid_size: int | None
     constraints: list[ConstraintResult]
     floor: FloorResult | None
+    sweep: SweepResult | None
     holdout: HoldoutResult | None
     passes: list[PassResult] | None
     classes: list[ClassResult]

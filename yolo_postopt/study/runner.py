@@ -7,6 +7,7 @@ import numpy as np
 import optuna
 
 from yolo_postopt.evaluation.capture import BASELINE_SOURCES, Capture
+from yolo_postopt.evaluation.copies import find_distinct_images
 from yolo_postopt.evaluation.drift import create_output_reference
 from yolo_postopt.evaluation.groups import ensure_group_count
 from yolo_postopt.evaluation.replay import Evaluation, Replay
@@ -15,7 +16,8 @@ from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.plan import Mode
 from yolo_postopt.structures.class_map import ClassMap
-from yolo_postopt.study import summary
+from yolo_postopt.structures.model_spec import DEFAULT_CONF
+from yolo_postopt.study import summary, trade_offs
 from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.cross_validation import CrossValidator, TrialConfig
 from yolo_postopt.study.expectation import Expectation
@@ -23,11 +25,12 @@ from yolo_postopt.study.finalization import FinalRecipe, RecipeFinalizer
 from yolo_postopt.study.guarantee import describe_scope
 from yolo_postopt.study.holdout import HoldoutEvidence, compare_on_holdout
 from yolo_postopt.study.objectives import Objective, create_objective
-from yolo_postopt.study.results import ConclusionResult, FloorResult, HoldoutResult, StudyResults, Timings
+from yolo_postopt.study.results import ConclusionResult, FloorResult, HoldoutResult, StudyResults, SweepResult, Timings
 from yolo_postopt.study.search import Search, Trial
 from yolo_postopt.study.selection import TrialSelector
 from yolo_postopt.study.storage import open_optuna_study
 from yolo_postopt.study.support import THRESHOLD_DECIMALS, ClassSupport
+from yolo_postopt.study.trust import estimate_trust
 from yolo_postopt.study.verdict import (
     Conclusion,
     ConstraintEvidence,
@@ -58,9 +61,10 @@ class StudyOutcome:
 
 @dataclass(frozen=True)
 class _Alternatives:
-    """`reference` is the baseline that gains are measured against: with a constraint, at a threshold solved for it."""
+    """`sweep` is `baseline` with solved thresholds. With a constraint it is `reference`, which gains are against."""
 
     baseline: FinalRecipe
+    sweep: FinalRecipe
     reference: FinalRecipe
     tuned: FinalRecipe
 
@@ -70,6 +74,7 @@ class _Holdout:
     capture: Capture
     evidence: HoldoutEvidence
     baseline: Evaluation
+    sweep: Evaluation
     reference: Evaluation
     tuned: Evaluation
 
@@ -88,10 +93,15 @@ def run_study(
     objective = create_objective(config, capture.names, capture.counted_ground_truth.classes)
     group_count, capture = capture.count_groups(), ensure_group_count(capture).replace_match_iou(config.match_iou)
     # The search reads a subset of a large capture; thresholds and metrics come from all of it.
-    searched_images = select_randomly(len(capture), STATISTICS.max_search_images, config.seed)
+    distinct_images = find_distinct_images(capture)
+    searched_images = distinct_images[select_randomly(len(distinct_images), STATISTICS.max_search_images, config.seed)]
     searched = capture if len(searched_images) == len(capture) else capture.select_images(searched_images)
     support = ClassSupport.from_capture(searched)
     view_space, untuned_names = _mark_untuned_classes(view_space, support, capture.names)
+    image_conf = _select_image_conf(config, objective, capture)
+    size_frame = view_space.template.input_config.get_size_frame()
+    trust = estimate_trust(searched, support, size_frame) if objective.fades_thresholds else None
+    view_space = replace(view_space, template=view_space.template.replace(trust=trust, image_conf=image_conf or None))
     baseline = view_space.create_baseline()
 
     validator = CrossValidator(searched, objective, baseline, support, config.seed)
@@ -102,9 +112,10 @@ def run_study(
     best = selector.best_trial.config
     if not (config.space or config.max_ms or objective.constraints):  # the bounds do not account for this choice
         best = selector.tune_class_ious(best)
-    gain = selector.estimate_gain(_cross_validate_reference(validator, baseline, selector.count_hypotheses()))
+    gain_over_sweep = selector.estimate_gain(_cross_validate_sweep(validator, baseline, selector.count_hypotheses()))
+    gain = gain_over_sweep if objective.constraints else selector.estimate_gain(validator.baseline)
 
-    finalizer = RecipeFinalizer(capture, objective, support, baseline)
+    finalizer = RecipeFinalizer(capture, objective, support, baseline, distinct_images)
     alternatives = _finalize_alternatives(finalizer, validator, selector, best, searched_images)
     reference, tuned, holdout, is_holdout_interrupted = alternatives.reference, alternatives.tuned, None, False
     try:
@@ -125,6 +136,17 @@ def run_study(
     saved = reference if conclusion.keeps_baseline else tuned
     expectation = Expectation(capture, saved.out_of_fold, reference.out_of_fold, objective, config.seed)
     estimates = expectation.list_class_estimates()
+    classes = summary.summarize_classes(
+        capture, finalizer.baseline.evaluation, saved.evaluation, saved.recipe, estimates
+    )
+    sweep = None if objective.constraints else _summarize_sweep(alternatives.sweep, gain_over_sweep)
+    remarks = []
+    if saved is tuned and not explain_missing_estimate(evidence):
+        remarks += [trade_offs.describe_trade(gain), trade_offs.describe_class_losses(classes)]
+    if sweep and not explain_missing_estimate(evidence):
+        remarks.append(trade_offs.describe_withheld_gain(sweep, image_conf))
+    if saved is not finalizer.baseline and image_conf < DEFAULT_CONF:
+        remarks.append(trade_offs.describe_alarm_cost(finalizer.baseline.metrics, saved.metrics, len(capture)))
 
     results = StudyResults(
         objective=objective.name,
@@ -133,7 +155,7 @@ def run_study(
         match_iou=match_iou,
         lower_is_better=objective.sign < 0,
         verdict=conclusion.verdict,
-        conclusion=_summarize_conclusion(conclusion, evidence),
+        conclusion=_summarize_conclusion(conclusion, evidence, " ".join(filter(None, remarks))),
         formula=capture.protocol.formula,
         image_count=len(capture),
         group_count=group_count,
@@ -157,9 +179,8 @@ def run_study(
         floor=_summarize_floor(evidence, conclusion, reference, saved) if objective.constraints else None,
         holdout=_summarize_holdout(holdout, config, objective, conclusion, saved, estimates) if holdout else None,
         passes=summary.summarize_passes(trials, view_space) if view_space.max_passes > 1 else None,
-        classes=summary.summarize_classes(
-            capture, finalizer.baseline.evaluation, saved.evaluation, saved.recipe, estimates
-        ),
+        sweep=sweep,
+        classes=classes,
     )
     stock_thresholds = capture.compile(reference.recipe, Mode.PREDICT).score_thresholds
     origin = expectation.create_origin(
@@ -171,6 +192,14 @@ def run_study(
     )
     recipe = saved.recipe.replace(origin=origin)
     return StudyOutcome(recipe, saved.sources, results, trials, objective, capture, view_space)
+
+
+def _select_image_conf(config: TuningConfig, objective: Objective, capture: Capture) -> float:
+    """Return the recipe's `image_conf`. By default, it reports boxes only in images where the baseline does."""
+    if config.image_conf is not None:
+        return config.image_conf
+    tunes_image_decision = objective.needs_background and capture.count_background_images() > 0
+    return 0.0 if objective.asks_for_recall or tunes_image_decision else DEFAULT_CONF
 
 
 def _mark_untuned_classes(
@@ -192,10 +221,8 @@ def _validate_any_allowed(trials: Sequence[Trial], config: TuningConfig, search:
     raise PostoptError(f"none of the {len(trials)} trials satisfies pad= and max_ms= and uses all files; raise trials=")
 
 
-def _cross_validate_reference(validator: CrossValidator, baseline: Recipe, hypothesis_count: int) -> Evaluation:
-    """With constraints, the baseline's thresholds are fitted too, so it is evaluated out of fold as well."""
-    if not validator.objective.constraints:
-        return validator.baseline
+def _cross_validate_sweep(validator: CrossValidator, baseline: Recipe, hypothesis_count: int) -> Evaluation:
+    """Return the baseline with each image at the thresholds that are solved without its fold."""
     matches = Replay(validator.capture, BASELINE_SOURCES).match(baseline, Mode.PREDICT_CURVE)
     result = validator.evaluate_matches(baseline, matches, {}, hypothesis_count)
     out_of_fold = validator.get_out_of_fold_evaluation(result)
@@ -209,16 +236,16 @@ def _finalize_alternatives(
     config: TrialConfig,
     searched_images: np.ndarray,
 ) -> _Alternatives:
-    result, reference = selector.get_result(config), finalizer.baseline
-    if validator.objective.constraints:
-        reference = finalizer.finalize(reference.recipe, BASELINE_SOURCES, selector.count_hypotheses())
+    result = selector.get_result(config)
+    sweep = finalizer.finalize(finalizer.baseline.recipe, BASELINE_SOURCES, selector.count_hypotheses())
+    reference = sweep if validator.objective.constraints else finalizer.baseline
     fold_recipes = [
         (searched_images[validator.folds == fold], validator.export_recipe(config, result, fold + 1))
         for fold in range(validator.folds.max() + 1 if result.models else 0)
     ]
     recipe = validator.export_recipe(config, result)
     tuned = finalizer.finalize(recipe, config.sources, selector.count_hypotheses(config), fold_recipes)
-    return _Alternatives(finalizer.baseline, reference, tuned)
+    return _Alternatives(baseline=finalizer.baseline, sweep=sweep, reference=reference, tuned=tuned)
 
 
 def _evaluate_holdout(
@@ -231,9 +258,10 @@ def _evaluate_holdout(
         return Replay(capture, tuple(map(sources.index, final.sources))).evaluate(final.recipe)
 
     baseline, tuned = evaluate_recipe(alternatives.baseline), evaluate_recipe(alternatives.tuned)
-    reference = evaluate_recipe(alternatives.reference) if objective.constraints else baseline
+    sweep = evaluate_recipe(alternatives.sweep)
+    reference = sweep if objective.constraints else baseline
     evidence = compare_on_holdout(capture, reference, tuned, objective, config.seed)
-    return _Holdout(capture, evidence, baseline, reference, tuned)
+    return _Holdout(capture, evidence, baseline=baseline, sweep=sweep, reference=reference, tuned=tuned)
 
 
 def _summarize_holdout(
@@ -246,29 +274,37 @@ def _summarize_holdout(
 ) -> HoldoutResult:
     capture, evidence, keeps_baseline = holdout.capture, holdout.evidence, conclusion.keeps_baseline
     evaluation = holdout.reference if keeps_baseline else holdout.tuned
-    baseline, reference, tuned = (
-        summary.summarize_evaluation(item, capture, objective)
-        for item in (holdout.baseline, holdout.reference, evaluation)
+    baseline, sweep, tuned = (
+        summary.summarize_evaluation(item, capture, objective) for item in (holdout.baseline, holdout.sweep, evaluation)
     )
+    reference = sweep if objective.constraints else baseline
     return HoldoutResult(
         split=str(config.holdout),
         baseline=baseline.model_copy(update={"objective": reference.objective}),
         tuned=tuned,
         gain=dict(evidence.gain),
         constrained_baseline=reference if objective.constraints else None,
+        sweep=None if objective.constraints else sweep,
         constraints=list(evidence.baseline_constraints if keeps_baseline else evidence.tuned_constraints),
         classes=summary.summarize_classes(capture, holdout.baseline, evaluation, saved.recipe, estimates),
     )
 
 
-def _summarize_conclusion(conclusion: Conclusion, evidence: Evidence) -> ConclusionResult:
+def _summarize_sweep(sweep: FinalRecipe, gain: dict[str, Estimate]) -> SweepResult:
+    recipe = sweep.recipe
+    assert recipe.conf is not None
+    return SweepResult(conf=recipe.conf, class_conf=recipe.class_conf, metrics=sweep.metrics, expected_gain=gain)
+
+
+def _summarize_conclusion(conclusion: Conclusion, evidence: Evidence, remarks: str) -> ConclusionResult:
     shows_gain = conclusion.verdict in ("gain", "uncertain") and not explain_missing_estimate(evidence)
     return ConclusionResult(
         heading=conclusion.heading,
-        text=conclusion.text,
+        text=f"{conclusion.text} {remarks}".rstrip(),
         exit_status=conclusion.exit_status,
         shows_gain=shows_gain,
         guarantee=conclusion.guarantee,
+        trade_offs=remarks,
     )
 
 

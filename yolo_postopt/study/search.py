@@ -69,13 +69,15 @@ class Search:
     ) -> None:
         self._validator, self._view_space, self._config, self._study = validator, view_space, config, study
         self._space, self._on_trial = config.create_search_space(get_stored_settings(study)), on_trial
-        if view_space.max_passes == 1 and not (config.methods or config.space):
+        if not (config.methods or config.space):
             # A moved box does not improve the mask that is scored, and an export's client would crop the mask with it.
-            # Before a pretrained step, moving the boxes of one pass adds nothing.
+            # Before a pretrained step, moving the boxes adds nothing.
             # A suppressor that moves boxes must read every candidate in turn, which is slow in a graph.
             has_pretrained_step = any(method.step_type.is_pretrained for method in self._space.optional_methods)
+            has_one_pass = view_space.max_passes == 1
             self._space.remove_box_moving_methods(
-                optional=view_space.has_masks or has_pretrained_step, suppressors=config.format is not None
+                optional=has_pretrained_step or (has_one_pass and view_space.has_masks),
+                suppressors=has_one_pass and config.format is not None,
             )
         self._predefined_points = self._space.list_predefined_points()
         self._records: dict[str, _Record] = {}

@@ -31,8 +31,13 @@ class Method:
     domains: Mapping[str, Domain]
 
     def restrict(self, stored_values: Mapping[str, Sequence[Any]]) -> "Method":
-        """Return the method with each range ending where its `stored_values` do, if those are its first values."""
+        """Return the method with the stored `prior`, and with each range ending where its `stored_values` do.
+
+        A range is cut only if those are its first values.
+        """
         domains = dict(self.domains)
+        if "prior" in stored_values:
+            domains["prior"] = tuple(stored_values["prior"])
         for key, values in stored_values.items():
             if isinstance(domain := domains.get(key), Range) and tuple(values) == list_values(domain)[: len(values)]:
                 domains[key] = replace(domain, high=values[-1])

@@ -185,4 +185,4 @@ def solve_counting_threshold(matches: Matches, resamples: ResamplingWeights, pri
 
 def compute_threshold_mask(matches: Matches, thresholds: np.ndarray) -> np.ndarray:
     """Return `(resample_count, len(matches))`: whether each row is above that resample's threshold for its class."""
-    return matches.scores > thresholds.astype(np.float32).take(matches.classes, 1)
+    return matches.decision_scores > thresholds.astype(np.float32).take(matches.classes, 1)

@@ -1,7 +1,7 @@
 """The search space of views: what a study captures, and the recipes that use it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from yolo_postopt.evaluation.capture import BASELINE_SOURCES
@@ -48,11 +48,14 @@ class ViewSearchSpace:
         spec: InputSpec,
         members: Sequence[Path] = (),
         passes: int | None = None,
-        pad: int | None = None,
+        pad: int | None = 0,
         *,
         can_flip: bool = True,
     ) -> "ViewSearchSpace":
-        """Return the views for a main model with this input, and for further ensemble `members`."""
+        """Return the views for a main model with this input, and for further ensemble `members`.
+
+        With `pad=None`, each model has a view without padding and one with half its stride.
+        """
         can_pad = not spec.is_fixed and spec.resize_mode == "letterbox"
         paddings = [pad] if pad is not None else [0, spec.stride // 2] if can_pad else [0]
         augmentations = [
@@ -73,15 +76,6 @@ class ViewSearchSpace:
     def fixed_sources(self) -> tuple[int, ...] | None:
         """The sources of every recipe, if there is no choice."""
         return self.eligible_sources if len(self.eligible_sources) == 1 else None
-
-    @property
-    def has_only_padding_choice(self) -> bool:
-        """Whether the only choice is between the plain view and the padded one."""
-        return self.max_passes == 1 and len(self.eligible_sources) == 2
-
-    def remove_padding(self) -> "ViewSearchSpace":
-        """Return the space with the plain view alone."""
-        return replace(self, views=self.views[:1], eligible_sources=BASELINE_SOURCES)
 
     def is_allowed(self, sources: tuple[int, ...]) -> bool:
         return set(sources) <= set(self.eligible_sources) and self.fixed_sources in (None, sources)
@@ -128,7 +122,9 @@ class ViewSearchSpace:
         """Return what the user runs without a study. It leaves `multi_label` to each mode, as Ultralytics does."""
         nms = Nms(iou=DEFAULT_IOU if self.template.input_config.predict_iou is None else "auto", stock=True)
         max_det = self.template.max_det if self.baseline_has_max_det else None
-        baseline = self.template.replace(steps=[nms], untuned_classes=(), conf=DEFAULT_CONF, max_det=max_det)
+        baseline = self.template.replace(
+            steps=[nms], trust=None, untuned_classes=(), conf=DEFAULT_CONF, image_conf=None, max_det=max_det
+        )
         return baseline.replace_input(max_candidates=None) if baseline.input else baseline
 
 

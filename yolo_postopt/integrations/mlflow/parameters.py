@@ -66,7 +66,7 @@ def format_recipe_parameters(recipe: RecipeConfig) -> dict[str, str]:
     step_names = [step.name for step in recipe.steps]
     content = recipe.map_model_paths(lambda path: Path(path).name).to_dict()
     values = {"steps": " + ".join(step_names) or "none"} | flatten_values(
-        {key: content.get(key) for key in ("input", "views", "conf", "max_det")}
+        {key: content.get(key) for key in ("input", "views", "conf", "image_conf", "max_det")}
     )
     for index, step in enumerate(recipe.steps):
         occurrence = step_names[: index + 1].count(step.name)

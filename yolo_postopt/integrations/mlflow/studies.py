@@ -61,6 +61,7 @@ def _list_metrics(results: Mapping[str, Any]) -> list[tuple[str, float, int]]:
         return select_class_metrics(row.get(key, {}), results["settings"])
 
     sections = {section: results.get(section) for section in _METRIC_SECTIONS}
+    sections["sweep"] = results.get("sweep", {}).get("metrics")
     sections |= {"classes": results["classes"], "constraints": results.get("constraints", ())}
     values = index_rows(
         sections, lambda row: {"conf": row["conf"], **select_metrics(row), "expected": select_metrics(row, "expected")}

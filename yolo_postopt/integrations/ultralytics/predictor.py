@@ -159,10 +159,10 @@ class RecipePredictor(PredictorMixin):
         if getattr(self, "_hook", None) and has_several_passes and not reads_candidates:
             raise PostoptError("re-identification with model: auto needs one pass per frame; name a ReID model")
         if recipe.has_thresholds:
-            is_strict = "conf" in self._explicit or calls.STRICT_THRESHOLDS in self._explicit
-            self._score_scale = TrackerScoreScale(self._plan.score_thresholds, tracker.args, is_strict=is_strict)
-            self._conf = tuple(self._score_scale.min_scores.tolist())
-            self._plan = self._compile_plan(self._adapted_recipe)
+            self._score_scale = TrackerScoreScale(self._plan.score_thresholds, tracker.args)
+            if "conf" not in self._explicit and calls.STRICT_THRESHOLDS not in self._explicit:
+                self._conf = tuple(self._score_scale.min_scores.tolist())
+                self._plan = self._compile_plan(self._adapted_recipe)
 
     def postprocess(self, preds: Any, img: torch.Tensor, orig_imgs: Any, **kwargs: Any) -> list[Results]:
         if not self._uses_recipe:
@@ -174,6 +174,8 @@ class RecipePredictor(PredictorMixin):
         is_exact = recipe.reproduces_ultralytics
         if (detections := collect_detections(outputs, plan)) is None:
             detections = run_plan(plan, decode_outputs(outputs, plan.candidate_filter, keeps_input_boxes=is_exact))
+        if self._score_scale:
+            detections = self._score_scale.limit_withheld_scores(detections)
         return [
             create_results(
                 self, index, image, detections.select_image(index), outputs,

@@ -12,7 +12,9 @@ import numpy as np
 import torch
 
 from yolo_postopt.integrations.ultralytics.calls import TRACK_CONF
+from yolo_postopt.ops.numba.sorting import replace_scores
 from yolo_postopt.structures.class_map import look_up_classes
+from yolo_postopt.structures.detections import Detections
 
 _MARGIN = 1e-4
 
@@ -21,16 +23,22 @@ class TrackerScoreScale:
     """A piecewise linear map per class.
 
     Attributes:
-        min_scores: The class table above which the tracker receives a box: the equivalent of Ultralytics' default,
-            or with `is_strict` the recipe's thresholds.
+        min_scores: The class table above which the tracker receives a box: the equivalent of Ultralytics' default.
     """
 
-    def __init__(self, thresholds: np.ndarray, tracker_config: Any, *, is_strict: bool) -> None:
+    def __init__(self, thresholds: np.ndarray, tracker_config: Any) -> None:
         self._thresholds = thresholds.clip(_MARGIN, 1 - _MARGIN)
         start_score = max(getattr(tracker_config, name, 0) for name in ("new_track_thresh", "track_high_thresh"))
         self._start_score = min(max(start_score, _MARGIN), 1 - _MARGIN)
         ratio = min(TRACK_CONF / self._start_score, 1)
-        self.min_scores = thresholds if is_strict else (self._thresholds * ratio).astype(np.float32)
+        self.min_scores = (self._thresholds * ratio).astype(np.float32)
+
+    def limit_withheld_scores(self, detections: Detections) -> Detections:
+        """Return `detections` with the withheld ones just under their threshold, so that they start no track."""
+        if "is_withheld" not in detections.fields:
+            return detections
+        limits = look_up_classes(self._thresholds, detections.classes) - np.float32(_MARGIN / 2)
+        return replace_scores(detections, np.minimum(detections.scores, np.where(detections.is_withheld, limits, 1)))
 
     @contextmanager
     def apply(self, predictor: Any) -> Iterator[None]:

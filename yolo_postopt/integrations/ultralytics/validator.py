@@ -87,7 +87,8 @@ class RecipeValidator(ValidatorMixin):
         self._counts = np.zeros((3, max(len(adapter.names), self.data["nc"])))  # the fields of `ClassCounts`
         if recipe.has_fixed_input:
             self._runner = MultiViewRunner(adapter, recipe.resolve_views())
-            needs_host = self.training or not self._differ_only_in_thresholds  # a training needs the device's memory
+            # A training needs the device's memory, and the output of a graph does not flag withheld boxes.
+            needs_host = self.training or not self._differ_only_in_thresholds or bool(recipe.image_conf)
             self._device_backend = None if needs_host else DeviceBackend(adapter, recipe, self._val_plan)
             if not self.training:  # this backend exists for this validation only, and its own pass would be wasted
                 model.forward = lambda *_, **__: self._run_views()

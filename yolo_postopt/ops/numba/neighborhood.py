@@ -22,12 +22,13 @@ from yolo_postopt.structures.model_spec import SizeFrame
 from yolo_postopt.utils.jit import helper, inline_helper, kernel, max2, min2, reduction_helper
 
 MIN_NEIGHBOR_IOU, MIN_SIDE = 0.3, 1e-3
+AGREEMENT_MARGIN = 1e-4  # a box without neighbors has an agreement of 1
 MAX_ROTATED_IOU = 0.995  # counts as 1: above it, ProbIoU in float32 is mostly rounding error
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
 
-_CANDIDATE_SCORE, _SUPPORT, _RANK, _OFFSET = map(
-    Neighborhood._fields.index, ("candidate_score", "support_1", "rank", "offset_1")
+_CANDIDATE_SCORE, _SUPPORT, _RANK, _AGREEMENT, _OFFSET = map(
+    Neighborhood._fields.index, ("candidate_score", "support_1", "rank", "agreement_1", "offset_1")
 )
 _RECORD_TYPE = np.dtype([(name, "f", (4,) * name.startswith("offset")) for name in Neighborhood._fields])
 COLUMN_COUNT = _RECORD_TYPE.itemsize // 4
@@ -79,12 +80,13 @@ def measure_neighborhoods(
     return _measure_boxes(
         detections.boxes, detections.scores, detections.classes, detections.index, detections.offsets,
         get_spatial_index(detections)[1], raw.offsets, raw_index, voters, context, candidates.image_sizes,
-        tuple(size_frame), get_overlap_type(detections),
+        tuple(size_frame), get_overlap_type(detections), source_weights,
     )  # fmt: skip
 
 
 @helper
-def _measure_sides(boxes: np.ndarray, row: int) -> tuple[float, float]:
+def measure_box_sides(boxes: np.ndarray, row: int) -> tuple[float, float]:
+    """Return a box's width and height. The longer side of an oriented box is its width."""
     first, second, third, fourth = boxes[row, 0], boxes[row, 1], boxes[row, 2], boxes[row, 3]
     width, height = (
         (third - first, fourth - second) if boxes.shape[1] == 4 else (max2(third, fourth), min2(third, fourth))
@@ -102,8 +104,8 @@ def _tabulate_candidates(
     order: np.ndarray,
     source_weights: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return `(6, N)` bounding boxes, votes and weights in `order`, and `(N, 7)` values from `candidate_score` on."""
-    voters, context = np.empty((6, len(boxes)), np.float32), np.empty((len(boxes), 7), np.float32)
+    """Return `(7, N)` boxes, votes, weights and sources in `order`, and `(N, 7)` values from `candidate_score` on."""
+    voters, context = np.empty((7, len(boxes)), np.float32), np.empty((len(boxes), 7), np.float32)
     for image in range(len(offsets) - 1):
         first, stop = offsets[image], offsets[image + 1]
         while first < stop:  # `order` has the rows of a class together
@@ -113,7 +115,8 @@ def _tabulate_candidates(
                 score, vote = scores[row], scores[row] * source_weights[sources[row]]
                 voters[0, last], voters[1, last], voters[2, last], voters[3, last] = compute_bounding_box(boxes, row)
                 voters[4, last], voters[5, last] = vote, source_weights[sources[row]]
-                width, height = _measure_sides(boxes, row)
+                voters[6, last] = sources[row]
+                width, height = measure_box_sides(boxes, row)
                 maximum, total, weight = max2(maximum, score), total + vote, weight + vote * score
                 log_width += vote * score * math.log(width)
                 log_height += vote * score * math.log(height)
@@ -149,6 +152,27 @@ def _sum_votes(
         right_4, bottom_4 = right_4 + vote_4 * right, bottom_4 + vote_4 * bottom
     offsets = left_1, top_1, right_1, bottom_1, left_4, top_4, right_4, bottom_4
     return (support_1, support_2, support_4, support_8, count_4), offsets
+
+
+@helper
+def _measure_agreement(
+    ious: np.ndarray, voters: np.ndarray, low: int, high: int, max_iou: float, power: int, best_votes: np.ndarray
+) -> float:
+    """Return the agreement for this `power` of the closeness. `best_votes` is a buffer with an entry per source."""
+    for source in range(len(best_votes)):
+        best_votes[source] = 0
+    best_score = 0.0
+    for index in range(low, high):
+        if ious[index] > MIN_NEIGHBOR_IOU and voters[5, index] > 0:
+            closeness = min2((ious[index] - MIN_NEIGHBOR_IOU) / (max_iou - MIN_NEIGHBOR_IOU), 1.0)
+            vote = voters[4, index] * closeness**power
+            source = int(voters[6, index])
+            best_votes[source] = max2(best_votes[source], vote)
+            best_score = max2(best_score, vote / voters[5, index])
+    mean_score = 0.0
+    for vote in best_votes:
+        mean_score += vote
+    return (mean_score + AGREEMENT_MARGIN) / (best_score + AGREEMENT_MARGIN)
 
 
 @reduction_helper
@@ -192,12 +216,18 @@ def _measure_boxes(
     image_sizes: np.ndarray,
     size_frame: tuple[int, int, int],
     overlap_type: int,
+    source_weights: np.ndarray,
 ) -> np.ndarray:
     (geometries, keys, order), (raw_geometries, raw_keys, _) = spatial_index, raw_spatial_index
     out = np.empty((len(boxes), COLUMN_COUNT), np.float32)
     ious, ranked = np.empty(len(context), np.float32), np.empty((3, len(boxes)), np.float32)
     class_starts = np.empty(len(boxes), np.int64)  # the first sorted index of its class, where `counts` counts it
     counts = np.zeros(len(boxes), np.float32)
+    best_votes = np.empty(len(source_weights), np.float64)
+    max_iou = MAX_ROTATED_IOU if boxes.shape[1] == 5 else 1.0
+    concentration = 0.0
+    for weight in source_weights:
+        concentration += weight * weight
     for image in range(len(offsets) - 1):
         start, stop = offsets[image], offsets[image + 1]
         gain_x, gain_y, frame_width, frame_height = resolve_size_frame(image_sizes, image, size_frame)
@@ -205,7 +235,7 @@ def _measure_boxes(
         for sorted_index in range(start, stop):
             row = order[sorted_index]
             first = first if classes[row] == classes[order[first]] else sorted_index
-            width, height = _measure_sides(boxes, row)
+            width, height = measure_box_sides(boxes, row)
             class_starts[row], ranked[1, sorted_index], ranked[2, sorted_index] = first, scores[row], width * height
             out[row, 0], out[row, 1] = math.log(width), math.log(height)
             out[row, 2], out[row, 3] = log_gain_x, log_gain_y
@@ -224,7 +254,12 @@ def _measure_boxes(
                 np.float32(MIN_NEIGHBOR_IOU),
             )  # fmt: skip
             compute_overlaps(geometry, raw_geometries, low, high, overlap_type, ious)
-            supports, sums = _sum_votes(ious, voters, low, high, box, MAX_ROTATED_IOU if boxes.shape[1] == 5 else 1.0)
+            supports, sums = _sum_votes(ious, voters, low, high, box, max_iou)
+            for column, power in enumerate((1, 4)):
+                out[row, _AGREEMENT + column] = (
+                    _measure_agreement(ious, voters, low, high, max_iou, power, best_votes) if concentration < 1 else 1
+                )
+            out[row, _AGREEMENT + 2] = concentration
             for column in range(len(supports)):
                 out[row, _SUPPORT + column] = supports[column]
             sides = max2(box[2] - box[0], MIN_SIDE), max2(box[3] - box[1], MIN_SIDE)

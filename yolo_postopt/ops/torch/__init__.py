@@ -6,17 +6,19 @@ steps and `run_plan` serve both. All of it can be traced, and uses only operator
 
 from yolo_postopt.ops.torch import (
     fusion,
+    image_scores,
     inter_class,
     neighborhood,
     network,
     rescoring,
     soft_suppression,
     suppression,
+    trust,
     voting,
 )
 from yolo_postopt.ops.torch.padded import PaddedCandidates, PaddedDetections
 
 __all__ = [
-    "PaddedCandidates", "PaddedDetections", "fusion", "inter_class", "neighborhood", "network", "rescoring",
-    "soft_suppression", "suppression", "voting",
+    "PaddedCandidates", "PaddedDetections", "fusion", "image_scores", "inter_class", "neighborhood", "network",
+    "rescoring", "soft_suppression", "suppression", "trust", "voting",
 ]  # fmt: skip

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from yolo_postopt.ops.dispatch import implements, look_up
 from yolo_postopt.ops.numba.neighborhood import (
+    AGREEMENT_MARGIN,
     MAX_ROTATED_IOU,
     MIN_NEIGHBOR_IOU,
     MIN_SIDE,
@@ -18,7 +19,7 @@ from yolo_postopt.ops.refinement_features import Features, Neighborhood, compute
 from yolo_postopt.ops.torch.overlap import compute_bounding_boxes, compute_overlaps, match_pairs, order_pairs
 from yolo_postopt.ops.torch.padded import PaddedCandidates, PaddedDetections
 from yolo_postopt.ops.torch.rescoring import measure_sides
-from yolo_postopt.ops.torch.tensors import rank_rows
+from yolo_postopt.ops.torch.tensors import rank_rows, to_tensor
 from yolo_postopt.structures.model_spec import SizeFrame
 
 Values = dict[str, Any]
@@ -26,6 +27,17 @@ Values = dict[str, Any]
 
 def _get_aligned_boxes(detections: PaddedDetections) -> Tensor:
     return compute_bounding_boxes(detections.boxes) if detections.is_rotated else detections.boxes
+
+
+def _measure_agreement(closeness: Tensor, voters: PaddedDetections, source_weights: np.ndarray) -> Tensor:
+    """Return each box's agreement, from this power of its `closeness` to each voter."""
+    sources = source_weights.nonzero()[0].tolist()
+    if len(sources) == 1:
+        return closeness[:, :, 0] * 0 + 1
+    scores = (voters.scores.relu() * (voters.source == source).float() for source in sources)
+    best_scores = torch.stack([(closeness * values.unsqueeze(1)).amax(2) for values in scores], 2)
+    mean_scores = (best_scores * to_tensor(source_weights[sources], best_scores)).sum(2)
+    return (mean_scores + AGREEMENT_MARGIN) / (best_scores.amax(2) + AGREEMENT_MARGIN)
 
 
 def _compare_with_candidates(
@@ -50,11 +62,13 @@ def _compare_with_candidates(
     for power in (1, 4):
         offsets = powers[power] @ weighted_boxes - supports[power] * boxes
         values[f"offset_{power}"] = (offsets / torch.cat([sides, sides], 2)).unbind(2)
+        values[f"agreement_{power}"] = _measure_agreement(powers[power], voters, source_weights)
     candidate_scores = scores.gather(1, detections.index)
     return values | {
         **{f"support_{power}": support.flatten(1) for power, support in supports.items()},
         "count_4": (powers[4] @ weights.unsqueeze(2)).flatten(1),
         "candidate_score": candidate_scores,
+        "concentration": candidate_scores * 0 + float(source_weights @ source_weights),
         "class_max": (is_same_class * scores.unsqueeze(1)).amax(2),
         "image_max": candidate_scores * 0 + scores.amax(1, keepdim=True),
     }

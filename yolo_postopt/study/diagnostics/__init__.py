@@ -6,6 +6,7 @@ import numpy as np
 
 from yolo_postopt.evaluation.capture import BASELINE_SOURCES, Capture
 from yolo_postopt.evaluation.error_analysis import ErrorAnalysis
+from yolo_postopt.study.diagnostics.sizes import SizeRecall, compute_size_recalls
 from yolo_postopt.study.diagnostics.sweeps import Sweeps, compute_sweeps
 from yolo_postopt.study.diagnostics.trials import MethodResult, compute_importances, list_best_by_method
 from yolo_postopt.study.runner import StudyOutcome
@@ -25,6 +26,7 @@ class Diagnostics:
     baseline_errors: ErrorAnalysis
     tuned_errors: ErrorAnalysis
     error_reductions: np.ndarray  # per image
+    size_recalls: list[SizeRecall]
     sweeps: Sweeps
     methods: list[MethodResult]
     importances: dict[str, float]
@@ -44,6 +46,12 @@ def compute_diagnostics(outcome: StudyOutcome, seed: int) -> Diagnostics:
     baseline = ErrorAnalysis.from_recipe(outcome.view_space.create_baseline(), sample, BASELINE_SOURCES)
     tuned = ErrorAnalysis.from_recipe(outcome.recipe, sample, outcome.sources)
     return Diagnostics(
-        sample, baseline, tuned, baseline.count_by_image() - tuned.count_by_image(), compute_sweeps(outcome, sample),
-        list_best_by_method(outcome, sample), compute_importances(outcome.trials),
-    )  # fmt: skip
+        sample=sample,
+        baseline_errors=baseline,
+        tuned_errors=tuned,
+        error_reductions=baseline.count_by_image() - tuned.count_by_image(),
+        size_recalls=compute_size_recalls(baseline, tuned, sample.candidates.image_sizes),
+        sweeps=compute_sweeps(outcome, sample),
+        methods=list_best_by_method(outcome, sample),
+        importances=compute_importances(outcome.trials),
+    )

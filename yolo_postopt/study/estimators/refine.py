@@ -1,5 +1,6 @@
 """The estimator of `refine`: each weight is fitted to the labels under a Gaussian prior at its pretrained value."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +11,10 @@ from yolo_postopt.evaluation.replay import Chunk
 from yolo_postopt.evaluation.resampling import compute_shrinkage
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.ops import refinement
-from yolo_postopt.ops.refinement import Adaptation
+from yolo_postopt.ops.numba.rescoring import REFERENCE_SIZE
+from yolo_postopt.ops.refinement import Adaptation, Changes, predict_changes
 from yolo_postopt.ops.refinement_features import Features
+from yolo_postopt.ops.trust import measure_sizes
 from yolo_postopt.steps.refine import WEIGHT_TYPE, Refine, encode_weights, load_prior
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.class_map import ClassMap
@@ -49,18 +52,17 @@ class RefineEstimator(Estimator):
         self._scale_range = self._find_scale_range()
 
     def _find_scale_range(self) -> tuple[float, float]:
-        """Return the range of the ground truth and of all but the outliers among the baseline's detections."""
-        context, bounds = self.context, []
-        for boxes, outlier_fraction in (
-            (context.capture.counted_ground_truth, 0.0),
-            (context.baseline_detections, STATISTICS.size_outlier_fraction),
-        ):
-            if len(boxes):
-                scored = boxes.replace(scores=np.ones(len(boxes), np.float32))
-                candidates = Candidates.from_detections(scored, context.capture.candidates.image_sizes)
-                features = refinement.select_boxes(candidates.detections, candidates, np.ones(1), context.size_frame)[1]
-                bounds += np.quantile(features.scales, (outlier_fraction, 1 - outlier_fraction)).tolist()
-        return round(min(bounds, default=0.0), _DECIMALS), round(max(bounds, default=0.0), _DECIMALS)
+        """Return the range of the labels without the outliers, so that one stray label does not widen it."""
+        capture = self.context.capture
+        ground_truth = capture.counted_ground_truth
+        weights = self.context.image_weights[ground_truth.get_image_indices()]
+        scales = measure_sizes(ground_truth, capture.candidates.image_sizes, self.context.size_frame)
+        order = np.argsort(scales)
+        totals = weights[order].cumsum()
+        outlier_weight = min(STATISTICS.size_outlier_count, totals[-1] / 3)
+        rows = order[totals.searchsorted([outlier_weight, totals[-1] - outlier_weight])]
+        low, high = (scales[rows] - math.log(REFERENCE_SIZE)).tolist()
+        return round(low - STATISTICS.size_margin, _DECIMALS), round(high + STATISTICS.size_margin, _DECIMALS)
 
     def compute_features(
         self, detections: Detections, candidates: Candidates, source_weights: np.ndarray
@@ -123,16 +125,17 @@ class RefineEstimator(Estimator):
         model_indices: np.ndarray,
     ) -> Detections:
         prior, (selected, all_features) = load_prior(step.prior), features
-        prior_weights = prior.fold(prior.weights)
+        folded_prior = prior._replace(weights=prior.fold(prior.weights))
         box_models = model_indices[selected.get_image_indices()]
-        scores, shifts = np.empty(len(selected), np.float32), np.empty((len(selected), 4), np.float32)
+        changes = Changes(*(np.empty((len(selected), *shape), np.float32) for shape in ((), (4,), ())))
         for index in np.unique(box_models):
-            rows = (box_models == index).nonzero()[0]
-            row_features = Features(*(column[rows] for column in all_features))
+            is_in_fold = box_models == index
+            fold_features = Features(*(column[is_in_fold] for column in all_features))
             adaptation = models[index]._replace(weights=prior.fold(models[index].weights))
-            changes = refinement.predict_changes(prior_weights, adaptation, row_features, selected.classes[rows])
-            scores[rows], shifts[rows] = changes
-        return refinement.apply_changes(detections, selected, scores, shifts if self._moves_boxes(step) else None)
+            fold_changes = predict_changes(folded_prior, adaptation, fold_features, selected.filter(is_in_fold))
+            for column, values in zip(changes, fold_changes, strict=True):
+                column[is_in_fold] = values
+        return refinement.apply_changes(detections, selected, changes, moves_boxes=self._moves_boxes(step))
 
     def export_fields(self, model: Adaptation, out_of_fold_matches: Matches) -> dict[str, Any]:
         keys = [*map(ClassMap(self.context.capture.names).get_key, self._own_classes), "default"]

@@ -1,0 +1,55 @@
+"""Estimating a recipe's `trust` from the labels."""
+
+import numpy as np
+
+from yolo_postopt.evaluation.capture import BASELINE_SOURCES, Capture
+from yolo_postopt.evaluation.resampling import ResamplingWeights
+from yolo_postopt.evaluation.statistics import STATISTICS
+from yolo_postopt.ops.trust import measure_images, measure_sizes
+from yolo_postopt.recipe.trust import KNOTS, Curve, Trust
+from yolo_postopt.structures.class_map import ClassMap
+from yolo_postopt.structures.model_spec import SizeFrame
+from yolo_postopt.study.support import ClassSupport
+
+_DECIMALS = 2
+
+
+def _rate_evidence(counts: np.ndarray, count_range: tuple[float, float]) -> np.ndarray:
+    """Return the trust for these `counts`: 0 up to the first end of `count_range`, and 1 from the second."""
+    return np.interp(counts, count_range, (0, 1)).round(_DECIMALS)
+
+
+def _fit_curve(coordinates: np.ndarray, weights: np.ndarray, count_range: tuple[float, float]) -> Curve:
+    """Rate each knot by the weight near it on both sides. The lesser side counts, so trust never extrapolates."""
+    order = np.argsort(coordinates)
+    totals = np.append(0, weights[order].cumsum())
+    radius = STATISTICS.trust_radius
+
+    def sum_between(lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
+        return totals[coordinates[order].searchsorted(highs)] - totals[coordinates[order].searchsorted(lows)]
+
+    counts = np.minimum(sum_between(KNOTS - radius, KNOTS), sum_between(KNOTS, KNOTS + radius))
+    values = _rate_evidence(counts, count_range)
+    first, last = np.flatnonzero(values)[[0, -1]] if values.any() else (0, 0)
+    return Curve(start=KNOTS[first], values=values[first : last + 1].tolist())
+
+
+def estimate_trust(capture: Capture, support: ClassSupport, size_frame: SizeFrame) -> Trust:
+    """Return the trust that the labels of `capture` justify. Related images are discounted."""
+    image_weights = ResamplingWeights.from_capture(capture).independence_weights
+    ground_truth = capture.counted_ground_truth
+    label_sizes = measure_sizes(ground_truth, capture.candidates.image_sizes, size_frame)
+    mean_sizes, crowding = measure_images(capture.candidates.select_sources(BASELINE_SOURCES), np.ones(1), size_frame).T
+    class_trust = _rate_evidence(support.effective_counts, STATISTICS.trust_class_counts)
+    get_key = ClassMap(capture.names).get_key
+    return Trust(
+        box_size=_fit_curve(
+            label_sizes, image_weights[ground_truth.get_image_indices()], STATISTICS.trust_label_counts
+        ),
+        mean_size=_fit_curve(mean_sizes, image_weights, STATISTICS.trust_image_counts),
+        crowding=_fit_curve(crowding, image_weights, STATISTICS.trust_image_counts),
+        classes={
+            get_key(class_id): class_trust[class_id]
+            for class_id in np.flatnonzero((class_trust < 1) & ~support.is_untuned).tolist()
+        },
+    )
