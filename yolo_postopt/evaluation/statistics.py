@@ -29,6 +29,7 @@ class StatisticsConfig:
     class_weight_prior_count: int = 20
     selection_bias_deviations: float = 2.5
     complexity_deviations: float = 0.1
+    min_pass_gain: float = 0.001  # the mAP that a further forward pass must add
     pretrained_gain: tuple[float, float] = (0.01, 0.01)  # its mean and deviation over data sets, before any label
     max_credit_deviations: float = 1.645
     redundancy_penalty: float = 0.4

@@ -52,6 +52,7 @@ class CrossValidationResult:
         selection_scores: What ranks trials: the signed objective under `selection_class_weights`, minus the penalty
             for redundant detections. If a constraint is not met, plus a multiple of `INFEASIBLE_SCORE`.
         double_label_penalties: The part of that penalty for double labels.
+        weighted_map: The mAP under `selection_class_weights`.
         models: By step index, each learned step's model per resample.
     """
 
@@ -60,6 +61,7 @@ class CrossValidationResult:
     metrics: MetricArrays
     selection_scores: np.ndarray
     double_label_penalties: np.ndarray
+    weighted_map: np.ndarray
     models: dict[int, Any]
 
 
@@ -177,7 +179,15 @@ class CrossValidator:
         # Among trials that miss a constraint by about as much, the objective decides.
         infeasibility = (solution.shortfalls > 0) + solution.shortfalls.round(_SHORTFALL_DECIMALS)
         scores = scores - penalties.sum(axis=0) + INFEASIBLE_SCORE * infeasibility
-        return CrossValidationResult(all_matches, solution.thresholds, metrics, scores, penalties[1], models)
+        return CrossValidationResult(
+            all_matches=all_matches,
+            thresholds=solution.thresholds,
+            metrics=metrics,
+            selection_scores=scores,
+            double_label_penalties=penalties[1],
+            weighted_map=weighted_metrics["map"],
+            models=models,
+        )
 
     def get_out_of_fold_evaluation(self, result: CrossValidationResult) -> Evaluation:
         """Return the trial with each box thresholded as solved without its fold."""

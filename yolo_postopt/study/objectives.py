@@ -69,6 +69,11 @@ class Objective:
         self.name, self.limits_redundancy = name, limits_redundancy
         self._metric_names, self._beta = metric_names, beta
 
+    @property
+    def ranks_views_by_map(self) -> bool:
+        """Whether views are compared by mAP alone. They differ by less than the noise that thresholds add to F1."""
+        return "map" in self._metric_names and not self.constraints
+
     def compute_value(self, metrics: MetricArrays, counts: ConfusionCounts) -> np.ndarray:
         """Return the objective per resample."""
         if not self._metric_names:

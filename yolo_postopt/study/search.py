@@ -1,7 +1,7 @@
 """The Optuna search: the baseline first, then the views, then the steps."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import repeat
@@ -35,6 +35,7 @@ class Trial:
 
     Attributes:
         selection_scores, double_label_penalties: As in `CrossValidationResult`.
+        view_scores: Per resample, what ranks trials that differ in their views only.
         is_allowed: Whether it satisfies `max_ms` and uses only eligible views.
         is_predefined: Whether its steps were chosen before any data was seen.
     """
@@ -45,6 +46,7 @@ class Trial:
     metrics: dict[str, float]
     selection_scores: np.ndarray
     double_label_penalties: np.ndarray
+    view_scores: np.ndarray
     is_allowed: bool
     is_predefined: bool
     seconds: float
@@ -81,6 +83,10 @@ class Search:
             )
         self._predefined_points = self._space.list_predefined_points()
         self._records: dict[str, _Record] = {}
+        # The trials of a resumed study must all be ranked alike.
+        self._ranks_views_by_map = validator.objective.ranks_views_by_map and all(
+            "view_merit" in trial.user_attrs for trial in list_finished_trials(study)
+        )
         self._history = BoundedHistory(study)
         self.is_interrupted = self.is_stopped_early = False
         self.grid_size: int | None = None
@@ -140,7 +146,7 @@ class Search:
         best_scores = {}
         while len(selected) < view_space.max_passes:
             scores = {
-                sources: self._run_point(self._predefined_points[0], sources)["merit"][0]
+                sources: _get_view_scores(self._run_point(self._predefined_points[0], sources))[0]
                 for sources in view_space.list_extensions(selected)
                 if not self._is_done()
             }
@@ -248,6 +254,9 @@ class Search:
                 "double_label_price": result.double_label_penalties.tolist(),
                 "allowed": is_allowed,
             }
+            if self._ranks_views_by_map:
+                view_scores = result.weighted_map - STATISTICS.min_pass_gain * len(config.sources)
+                self._records[key]["view_merit"] = view_scores.tolist()
         seconds = time.perf_counter() - start
         return self._records[key] | {"parameters": parameters, "usual": is_predefined, "seconds": seconds}
 
@@ -258,9 +267,23 @@ class Search:
         scores = np.array(record["merit"])
         penalties = np.array(record.get("double_label_price", 0 * scores))  # release 0.1.0 did not store it
         return Trial(
-            trial.number, TrialConfig(recipe, sources), record["parameters"], record["metrics"], scores, penalties,
-            record["allowed"], record["usual"], record["seconds"],
-        )  # fmt: skip
+            number=trial.number,
+            config=TrialConfig(recipe, sources),
+            parameters=record["parameters"],
+            metrics=record["metrics"],
+            selection_scores=scores,
+            double_label_penalties=penalties,
+            view_scores=np.array(_get_view_scores(record)),
+            is_allowed=record["allowed"],
+            is_predefined=record["usual"],
+            seconds=record["seconds"],
+        )
+
+
+def list_view_trials(trials: Sequence[Trial]) -> list[Trial]:
+    """Return the trials that compare the views: those with the first predefined steps after the baseline."""
+    method = next((trial.method for trial in trials if trial.number), None)
+    return [trial for trial in trials if trial.is_predefined and trial.method == method]
 
 
 def remove_double_label_credit(scores: np.ndarray, penalties: np.ndarray, is_predefined: np.ndarray) -> np.ndarray:
@@ -278,6 +301,10 @@ def remove_double_label_credit(scores: np.ndarray, penalties: np.ndarray, is_pre
 def compute_trial_key(config: TrialConfig) -> str:
     """Return the text that identifies a trial in a stored study. It must never change for a released step."""
     return f"{config.sources} {[view.weight for view in config.recipe.views]} {config.recipe.steps!r}"
+
+
+def _get_view_scores(record: Mapping[str, Any]) -> list[float]:
+    return record.get("view_merit", record["merit"])
 
 
 def _get_value(record: Mapping[str, Any]) -> float:

@@ -13,7 +13,7 @@ from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.structures.class_map import ClassMap
 from yolo_postopt.study.cross_validation import CrossValidationResult, CrossValidator, TrialConfig
 from yolo_postopt.study.objective_names import is_fraction
-from yolo_postopt.study.search import Trial, remove_double_label_credit
+from yolo_postopt.study.search import Trial, list_view_trials, remove_double_label_credit
 from yolo_postopt.utils.threads import map_in_threads
 
 ESTIMATED_METRICS = ("objective", "map", "map50", "f1", "precision", "recall", "image_precision", "image_recall")
@@ -46,6 +46,7 @@ class TrialSelector:
         self._get_bootstrap_objective = cache(self._resample_objective)
         self._scores = np.array([trial.selection_scores for trial in trials])
         self._is_predefined = is_predefined = np.array([trial.is_predefined for trial in trials])
+        self._has_best_views = self._find_best_views()
         self._double_label_penalties = np.array([trial.double_label_penalties for trial in trials])
         if validator.objective.constraints:  # each trial must be scored at its share of the error budget
             self._rescore_finalists(
@@ -77,14 +78,27 @@ class TrialSelector:
         is_searched = config is not None and config not in self._predefined_configs
         return (len(self._predefined_configs) + 1) * (max(self._searched_count, 1) if is_searched else 1)
 
+    def _find_best_views(self) -> np.ndarray:
+        """Return by trial and resample whether it has the best views, if mAP ranks them. The baseline always does."""
+        trials = self._trials
+        is_eligible = np.ones(self._scores.shape, np.bool_)
+        comparable = list_view_trials(trials)
+        if not self._validator.objective.ranks_views_by_map or not comparable:
+            return is_eligible
+        for resample, best_index in enumerate(np.argmax([trial.view_scores for trial in comparable], axis=0)):
+            sources = comparable[best_index].config.sources
+            is_eligible[:, resample] = [trial.config.sources == sources or trial.number == 0 for trial in trials]
+        return is_eligible
+
     def _find_best_rows(self, mask: np.ndarray) -> np.ndarray:
         """Return per resample the row of the best trial among those of `mask`."""
-        return np.where(mask[:, None], self._scores, -np.inf).argmax(axis=0)
+        return np.where(mask[:, None] & self._has_best_views, self._scores, -np.inf).argmax(axis=0)
 
     def _list_predefined_finalists(self, resample: int) -> list[int]:
         """Return the rows of the predefined trials that have the best views for their number of passes."""
         sources = [trial.config.sources for trial in self._trials]
-        rows = sorted(self._is_predefined.nonzero()[0].tolist(), key=lambda row: self._scores[row, resample])
+        is_candidate = self._is_predefined & self._has_best_views[:, resample]
+        rows = sorted(is_candidate.nonzero()[0].tolist(), key=lambda row: self._scores[row, resample])
         best_sources = {len(sources[row]): sources[row] for row in rows}.values()
         return [row for row in rows if sources[row] in best_sources]
 
@@ -136,7 +150,7 @@ class TrialSelector:
     def _compute_scores(self, mask: np.ndarray | bool = True) -> np.ndarray:
         """Return the scores that rank the trials of `mask`, and minus infinity for the others."""
         scores = remove_double_label_credit(self._scores, self._double_label_penalties, self._is_predefined)
-        return np.where(np.reshape(mask, (-1, 1)), scores, -np.inf)
+        return np.where(np.reshape(mask, (-1, 1)) & self._has_best_views, scores, -np.inf)
 
     def _select_rows(self) -> np.ndarray:
         """Return per resample the row of the selected trial."""

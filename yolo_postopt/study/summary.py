@@ -13,7 +13,7 @@ from yolo_postopt.structures.class_map import look_up_classes
 from yolo_postopt.study.cross_validation import TrialConfig
 from yolo_postopt.study.objectives import Objective
 from yolo_postopt.study.results import ClassMetrics, ClassResult, Metrics, PassResult, TrialResult
-from yolo_postopt.study.search import Trial
+from yolo_postopt.study.search import Trial, list_view_trials
 from yolo_postopt.study.selection import TrialSelector
 from yolo_postopt.study.view_space import ViewSearchSpace
 
@@ -65,11 +65,11 @@ def summarize_trial(trial: Trial, view_space: ViewSearchSpace) -> TrialResult:
 
 def summarize_passes(trials: Sequence[Trial], view_space: ViewSearchSpace) -> list[PassResult]:
     """Return for each number of passes the best views, all under the same steps and before any adaptation."""
-    method, results = next((trial.method for trial in trials[1:]), None), []
-    comparable = [trial for trial in trials if trial.is_predefined and trial.method == method]
+    comparable = list_view_trials(trials)
+    results = []
     for pass_count in range(1, view_space.max_passes + 1):
         matching = (trial for trial in comparable if len(trial.config.sources) == pass_count)
-        if best := max(matching, key=lambda trial: trial.selection_scores[0], default=None):
+        if best := max(matching, key=lambda trial: trial.view_scores[0], default=None):
             views = list(map(view_space.get_display_name, best.config.sources))
             milliseconds = sum(view_space.forward_milliseconds.get(source, 0.0) for source in best.config.sources)
             metrics = {name: best.metrics[name] for name in ("objective", "map", "f1")}
