@@ -1,8 +1,9 @@
 """Harm on images unlike the tuning split: on backgrounds, and on the opposite slice of the same dataset.
 
-python benchmarks/harm.py [backgrounds] [slices] [DATASET ...]
+python benchmarks/harm.py [quick | DATASET ...]
 
-The prior that scores a dataset is never fitted on it. The exit status is 1 if a figure is beyond its limit.
+The prior that scores a dataset is never fitted on it, except in `quick`, the part that the tests run. The exit status
+is 1 if a figure is beyond its limit.
 """
 
 import sys
@@ -19,7 +20,9 @@ from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.runner import run_study
 
 MAX_ALARM_RATIO = 1.1
-MAX_LOSS = 3.0  # points of recall or F1
+METRICS = ("recall", "f1", "map")
+LIMITED_METRIC_COUNT = 2  # the first of `METRICS` may each lose at most `MAX_LOSS` points
+MAX_LOSS = 3.0
 
 
 def count_alarms(recipe, capture):
@@ -27,64 +30,56 @@ def count_alarms(recipe, capture):
     return len(np.unique(Replay(capture).evaluate(recipe).thresholded_matches.images))
 
 
-def measure_backgrounds(dataset_name):
-    """Return a row of the table, and whether its figures are within the limit."""
+def measure_backgrounds(dataset_name, kinds=tuple(GENERATORS)):
+    """Return per kind of background its name, and the number of images and of alarms by each recipe."""
     capture, view_space = capture_dataset(dataset_name, ["val"])
-    tuned = run_study(capture, view_space, TuningConfig()).recipe
-    row = [dataset_name]
-    is_within_limit = True
-    for kind in GENERATORS:
+    recipes = view_space.create_baseline(), Recipe.load("auto"), run_study(capture, view_space, TuningConfig()).recipe
+    rows = {}
+    for kind in kinds:
         backgrounds = capture_backgrounds(dataset_name, kind, "test")
-        recipes = view_space.create_baseline(), Recipe.load("auto"), tuned
-        counts = [count_alarms(recipe, backgrounds) for recipe in recipes]
-        row += [len(backgrounds), *counts]
-        is_within_limit &= max(counts[1:]) <= MAX_ALARM_RATIO * counts[0]
-    return row, is_within_limit
+        rows[f"{dataset_name}, {kind}"] = [len(backgrounds), *(count_alarms(recipe, backgrounds) for recipe in recipes)]
+    return rows
 
 
-def measure_slice(tuning, scored, view_space):
-    """Return the changes of recall and F1 on `scored`: by `auto`, by a study, and by a study with a stray label."""
-    recipes = [Recipe.load("auto")]
-    for capture in (tuning, add_stray_label(tuning, scored)):
-        recipes.append(run_study(capture, view_space, TuningConfig()).recipe)
-    baseline = compute_metrics(view_space.create_baseline(), scored)
-    all_metrics = [compute_metrics(recipe, scored) for recipe in recipes]
-    return [100 * (metrics[key] - baseline[key]) for metrics in all_metrics for key in ("recall", "f1")]
-
-
-def measure_slices(dataset_name):
-    """Return a row of the table per slice, and whether all figures are within the limit."""
+def measure_slices(dataset_name, slice_names=tuple(OPPOSITE_SLICES)):
+    """Return per slice the changes of `METRICS` on the opposite one: by `auto`, a study, and one with a stray label."""
     val, view_space = capture_dataset(dataset_name, ["val"])
     test = capture_dataset(dataset_name, ["test"])[0]
-    changes = {
-        name: measure_slice(select_slice(val, name), select_slice(test, opposite_name), view_space)
-        for name, opposite_name in OPPOSITE_SLICES.items()
-    }
-    rows = [[f"{dataset_name}, {name}", *(f"{value:+.1f}" for value in values)] for name, values in changes.items()]
-    return rows, np.min(list(changes.values())) >= -MAX_LOSS
+    rows = {}
+    for name in slice_names:
+        tuning = select_slice(val, name)
+        scored = select_slice(test, OPPOSITE_SLICES[name])
+        recipes = [Recipe.load("auto")]
+        for capture in (tuning, add_stray_label(tuning, scored)):
+            recipes.append(run_study(capture, view_space, TuningConfig()).recipe)
+        baseline = compute_metrics(view_space.create_baseline(), scored)
+        all_metrics = [compute_metrics(recipe, scored) for recipe in recipes]
+        rows[f"{dataset_name}, {name}"] = np.array(
+            [[100 * (metrics[key] - baseline[key]) for key in METRICS] for metrics in all_metrics]
+        )
+    return rows
 
 
 def main():
-    names = [word for word in sys.argv[1:] if word in SCORED_DATASETS] or list(SCORED_DATASETS)
-    modes = [word for word in sys.argv[1:] if word in ("backgrounds", "slices")] or ["backgrounds", "slices"]
-    background_rows, slice_rows, outcomes = [], [], []
-    for name in names:
-        exclude_from_prior(name)
-        if "backgrounds" in modes:
-            row, is_within_limit = measure_backgrounds(name)
-            background_rows.append(row)
-            outcomes.append(is_within_limit)
-        if "slices" in modes:
-            rows, is_within_limit = measure_slices(name)
-            slice_rows += rows
-            outcomes.append(is_within_limit)
-    if background_rows:
-        header = [title for kind in GENERATORS for title in (kind, "stock", "auto", "study")]
-        print_table("Backgrounds, and those with an alarm", ["", *header], *background_rows)
-    if slice_rows:
-        header = [title for name in ("auto", "study", "with a stray label") for title in (f"{name}: recall", "F1")]
-        print_table("Change on the opposite slice, in points", ["tuned on", *header], *slice_rows)
-    sys.exit(not all(outcomes))
+    alarms = {}
+    changes = {}
+    if sys.argv[1:] == ["quick"]:
+        alarms |= measure_backgrounds("fire", ["crops"])
+        changes |= measure_slices("scut-head", ["large", "sparse"])
+    else:
+        for name in sys.argv[1:] or SCORED_DATASETS:
+            exclude_from_prior(name)
+            alarms |= measure_backgrounds(name)
+            changes |= measure_slices(name)
+    header = ["", "images", "stock", "auto", "study"]
+    print_table("Backgrounds with an alarm", header, *([name, *counts] for name, counts in alarms.items()))
+    header = ["tuned on", *(f"{name}: {key}" for name in ("auto", "study", "stray") for key in METRICS)]
+    rows = ([name, *(f"{value:+.1f}" for value in values.flat)] for name, values in changes.items())
+    print_table("Change on the opposite slice, in points", header, *rows)
+    failures = [name for name, (_, stock, *others) in alarms.items() if max(others) > MAX_ALARM_RATIO * stock]
+    failures += [name for name, values in changes.items() if values[:, :LIMITED_METRIC_COUNT].min() < -MAX_LOSS]
+    if failures:
+        sys.exit(f"Beyond the limit: {'; '.join(failures)}")
 
 
 if __name__ == "__main__":

@@ -139,8 +139,9 @@ def compute_average_precision(is_true_positive, ground_truth_count, integration)
     return np.mean((samples[1:] + samples[:-1]) / 2)
 
 
-def measure_neighborhoods(kept, raw, weights):
-    """Return per kept box the values of `Neighborhood` by name. `weights` has each candidate's source weight."""
+def measure_neighborhoods(kept, raw, source_weights):
+    """Return per kept box the values of `Neighborhood` by name."""
+    weights = source_weights[raw.source]
     results, votes = [], raw.scores * weights
     for row, box in enumerate(kept.boxes.astype(float)):
         sides, members = box[2:] - box[:2], np.flatnonzero(raw.classes == kept.classes[row])
@@ -156,6 +157,7 @@ def measure_neighborhoods(kept, raw, weights):
             "class_log_width": squares @ log_sides[:, 0],
             "class_log_height": squares @ log_sides[:, 1],
             "image_max": raw.scores.max(),
+            "concentration": sum(source_weights**2),
             "count_4": weights[members] @ closeness**4,
         }
         for power in (1, 2, 4, 8):
@@ -163,6 +165,12 @@ def measure_neighborhoods(kept, raw, weights):
             values[f"offset_{power}"] = (
                 votes[members] * closeness**power @ (raw.boxes[members] - box) / [*sides, *sides]
             )
+        for power in (1, 4):
+            values_by_member = raw.scores[members] * closeness**power
+            best = [
+                values_by_member[raw.source[members] == source].max(initial=0) for source in range(len(source_weights))
+            ]
+            values[f"agreement_{power}"] = (source_weights @ best + 1e-4) / (max(best) + 1e-4)
         better = [other for other in range(row) if kept.classes[other] == kept.classes[row]]
         scores, others = kept.scores[better], kept.boxes[better]
         ious = np.array([compute_overlap(box, other) for other in others])

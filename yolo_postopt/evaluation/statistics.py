@@ -30,7 +30,7 @@ class StatisticsConfig:
     selection_bias_deviations: float = 2.5
     complexity_deviations: float = 0.1
     min_pass_gain: float = 0.001  # the mAP that a further forward pass must add
-    pretrained_gain: tuple[float, float] = (0.01, 0.01)  # its mean and deviation over data sets, before any label
+    pretrained_gain: tuple[float, float] = (0.008, 0.005)  # its mean and deviation over data sets, without labels
     max_credit_deviations: float = 1.645
     redundancy_penalty: float = 0.4
     redundancy_threshold_ratio: float = 0.9
@@ -76,7 +76,8 @@ class StatisticsConfig:
     refine_class_weight_power: float = 0.75
     refine_ridges: tuple[float, float] = (80.0, 10.0)  # without images and with many: the network overfits few labels
     refine_ridge_image_count: int = 40  # at which the ridge is halfway between them
-    refine_term_ridge: float = 3.0
+    refine_term_ridges: tuple[float, float] = (20.0, 1.0)  # without labels and with many
+    refine_term_ridge_label_count: int = 4  # at which a class's ridge is halfway between them
     refine_calibration_ridge: float = 6.0
     refine_learning_rate: float = 0.007
     refine_term_learning_rate: float = 0.03

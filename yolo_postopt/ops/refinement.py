@@ -15,6 +15,8 @@ from yolo_postopt.structures.model_spec import DEFAULT_MIN_SCORE, SizeFrame
 
 # Most kept boxes score at most this. They skip the network, and rank below nearly all that do not.
 MAX_SKIPPED_SCORE, SKIPPED_SCORE_FACTOR = 0.01, 0.2
+# Under a recipe's `trust`, this keeps every box that the prior reports above `MAX_UNRAISED_SCORE`.
+MAX_PRIOR_RATIO = 32
 _NO_CLASS_TERMS = np.zeros((1, CLASS_TERM_COUNT), np.float32)
 _FIRST_BIAS_START = FEATURE_COUNT * WIDTH
 # The lengths of stored weights: prior 1 has three features fewer.
@@ -136,7 +138,9 @@ def apply_changes(detections: Detections, selected: Detections, changes: Changes
     if moves_boxes and not selected.is_rotated:
         refined = refined.replace(boxes=shift_edges(selected.boxes, changes.shifts))
     if "prior_ratios" in selected.fields:
-        refined = refined.replace(prior_ratios=_raise_floor(changes.prior_probabilities) / scores)
+        prior_scores = _raise_floor(changes.prior_probabilities)
+        scores = scores.clip(min=prior_scores / MAX_PRIOR_RATIO)
+        refined = refined.replace(prior_ratios=prior_scores / scores)
     refined = replace_scores(refined, scores)
     if selected is detections:
         return refined

@@ -146,13 +146,13 @@ class CrossValidator:
             return chunk.match(finalize_detections(plan, detections, candidates))
 
         all_matches = Matches.merge(map_in_threads(finish_chunk, states))
-        return self.evaluate_matches(config.recipe, all_matches, models, hypothesis_count)
+        return self.evaluate_matches(config.recipe, all_matches, models, hypothesis_count, self.objective)
 
     def evaluate_matches(
-        self, recipe: Recipe, all_matches: Matches, models: dict[int, Any], hypothesis_count: int
+        self, recipe: Recipe, all_matches: Matches, models: dict[int, Any], hypothesis_count: int, objective: Objective
     ) -> CrossValidationResult:
         """Solve the thresholds of each resample, and compute its metrics and selection score."""
-        objective, resamples = self.objective, self.resamples
+        resamples = self.resamples
         prior = replace(self._prior, untuned_conf=recipe.fallback.conf)
         average_precision = compute_average_precision(all_matches, resamples)
         metrics = average_over_classes(average_precision, resamples.class_weights)

@@ -71,14 +71,27 @@ class RecipeFinalizer:
             support, ConfusionCounts.from_matches(evaluation.thresholded_matches, self._resamples)
         )
 
+    def sweep_baseline(self, hypothesis_count: int) -> FinalRecipe:
+        """Solve the thresholds of the baseline."""
+        objective = self._objective.to_sweep_objective()
+        return self.finalize(self.baseline.recipe, BASELINE_SOURCES, hypothesis_count, objective=objective)
+
     def finalize(
-        self, recipe: Recipe, sources: tuple[int, ...], hypothesis_count: int, fold_recipes: FoldRecipes = ()
+        self,
+        recipe: Recipe,
+        sources: tuple[int, ...],
+        hypothesis_count: int,
+        fold_recipes: FoldRecipes = (),
+        objective: Objective | None = None,
     ) -> FinalRecipe:
-        """Solve the thresholds of `recipe`, whose views are these `sources`."""
-        capture, objective = self._capture, self._objective
+        """Solve the thresholds of `recipe`, whose views are these `sources`, by default for the study's objective."""
+        capture = self._capture
+        objective = objective or self._objective
         in_val, in_predict = Replay(capture, sources).match_both_modes(recipe)
         scored = self._replace_folds(in_predict, sources, fold_recipes) if fold_recipes else in_predict
-        recipe = self._solve_thresholds(recipe, scored if objective.constraints else in_predict, hypothesis_count)
+        recipe = self._solve_thresholds(
+            recipe, scored if objective.constraints else in_predict, hypothesis_count, objective
+        )
         thresholds = capture.compile(recipe, Mode.PREDICT).score_thresholds
         out_of_fold = Evaluation(scored if fold_recipes else in_val, scored.apply_thresholds(thresholds))
         if recipe.trust:
@@ -99,11 +112,13 @@ class RecipeFinalizer:
             chunks.append(replace(chunk, images=images[chunk.images].astype(chunk.images.dtype)))
         return Matches.merge(chunks)
 
-    def _solve_thresholds(self, recipe: Recipe, all_matches: Matches, hypothesis_count: int) -> Recipe:
+    def _solve_thresholds(
+        self, recipe: Recipe, all_matches: Matches, hypothesis_count: int, objective: Objective
+    ) -> Recipe:
         resamples, matches = self._resamples, all_matches.select_thresholdable()
         prior = replace(self._prior, untuned_conf=recipe.fallback.conf)
         map_metrics = compute_map(all_matches, resamples)
-        solution = self._objective.solve_thresholds(matches, resamples, map_metrics, prior, hypothesis_count)
+        solution = objective.solve_thresholds(matches, resamples, map_metrics, prior, hypothesis_count)
         *per_class, shared = solution.thresholds[0].tolist()
         defaults = np.where(prior.support.is_untuned & bool(recipe.untuned_classes), prior.untuned_conf, shared)
         get_key = ClassMap(self._capture.names).get_key

@@ -1,6 +1,7 @@
 """Objectives. Each computes its value from the metrics, and solves the thresholds that optimize it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -79,6 +80,14 @@ class Objective:
         if not self._metric_names:
             return counts.compute_mean_fbeta(self._beta)
         return np.mean([metrics[name] for name in self._metric_names], axis=0)
+
+    def to_sweep_objective(self) -> "Objective":
+        """Return the objective of a plain sweep of thresholds, which does not limit redundancy."""
+        if self.constraints:  # that sweep can be the saved recipe
+            return self
+        objective = copy(self)
+        objective.limits_redundancy = False
+        return objective
 
     def solve_thresholds(
         self,

@@ -224,7 +224,9 @@ def _validate_any_allowed(trials: Sequence[Trial], config: TuningConfig, search:
 def _cross_validate_sweep(validator: CrossValidator, baseline: Recipe, hypothesis_count: int) -> Evaluation:
     """Return the baseline with each image at the thresholds that are solved without its fold."""
     matches = Replay(validator.capture, BASELINE_SOURCES).match(baseline, Mode.PREDICT_CURVE)
-    result = validator.evaluate_matches(baseline, matches, {}, hypothesis_count)
+    result = validator.evaluate_matches(
+        baseline, matches, {}, hypothesis_count, validator.objective.to_sweep_objective()
+    )
     out_of_fold = validator.get_out_of_fold_evaluation(result)
     return Evaluation(validator.baseline.all_matches, out_of_fold.thresholded_matches)
 
@@ -237,7 +239,7 @@ def _finalize_alternatives(
     searched_images: np.ndarray,
 ) -> _Alternatives:
     result = selector.get_result(config)
-    sweep = finalizer.finalize(finalizer.baseline.recipe, BASELINE_SOURCES, selector.count_hypotheses())
+    sweep = finalizer.sweep_baseline(selector.count_hypotheses())
     reference = sweep if validator.objective.constraints else finalizer.baseline
     fold_recipes = [
         (searched_images[validator.folds == fold], validator.export_recipe(config, result, fold + 1))

@@ -27,7 +27,7 @@ def create_two_sources(seed):
 def test_measure_neighborhood_matches_reference_implementation(seed, steps):
     candidates = create_two_sources(seed)
     raw, kept = candidates.detections, run_recipe(Recipe(steps=steps), create_candidates(seed))
-    expected = naive.measure_neighborhoods(kept, raw, SOURCE_WEIGHTS[raw.source])
+    expected = naive.measure_neighborhoods(kept, raw, SOURCE_WEIGHTS)
     measure_neighborhoods(kept, candidates, SOURCE_WEIGHTS[::-1], IMAGE_FRAME)  # must not stay in the cache
     table = measure_neighborhoods(kept, candidates, SOURCE_WEIGHTS, SizeFrame(320, 320, 320))
     actual = Neighborhood(*table[:, :-8].T, table[:, -8:-4], table[:, -4:])._asdict()

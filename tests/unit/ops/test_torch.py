@@ -35,7 +35,22 @@ REFINE = {
     "class_terms": {"b": [0.2] * 10, "default": [-0.1] * 10},
     "scale_range": [-0.5, -0.3],
 }
+TRUST = {
+    "box_size": {"start": -2.5, "values": [0.1, 0.5, 1, 1, 0.7, 0.3]},
+    "mean_size": {"start": -2.25, "values": [0.6, 1, 0.8, 0.2]},
+    "crowding": {"start": 0, "values": np.linspace(0.2, 1, 16).tolist()},
+    "classes": {"b": 0.6},
+    "thresholds": {"default": 0.15, "a": 0.5},
+}
 RECIPES = {
+    "trust": {
+        "steps": [{"nms": {"iou": 0.8}}, {"refine": REFINE | {"prior": 2}}, "inter_class_nms"],
+        "trust": TRUST,
+        "conf": 0.15,
+        "class_conf": {"a": 0.5},
+        "untuned_classes": ["c"],
+    },
+    "image-conf": {"steps": ["nms"], "image_conf": 0.9},
     "prior": {"steps": ["soft_nms", "refine"], "conf": 0.0015},
     "refine": {"steps": [{"nms": {"iou": 0.8}}, {"refine": REFINE}], "untuned_classes": ["c"]},
     "per-class": {"steps": [{"nms": {"iou": {"default": 0.6, "b": 0.3}}}], "class_conf": {"c": 0.5}, "max_det": 20},
@@ -121,7 +136,7 @@ class PlanModule(torch.nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", ["chain", "untuned", "inter-class", "refine"])
+@pytest.mark.parametrize("name", ["chain", "untuned", "inter-class", "refine", "trust", "image-conf"])
 def test_onnx_graph_is_not_specialized_to_its_example(name):
     import onnxruntime
 

@@ -134,9 +134,11 @@ def test_save_comments_every_key_and_step_and_round_trips():
         input={"imgsz": 320, "predict_iou": 0.5},
         views=[{}, {"flip": "lr"}],
         steps=[{"nms": {"iou": "auto"}}, *STEP_TYPES],
+        trust=dict.fromkeys(("box_size", "mean_size", "crowding"), {"start": -2, "values": [0.5, 1]}),
         untuned_classes=["b"],
         conf=0.3,
         class_conf={"a": 0.4},
+        image_conf=0.25,
         max_det=50,
         names=["a", "b"],
         origin={"objective": "cost", "miss_cost": {"a": 2}, "min_recall": 0.9, "expected": {"f1": [0.5, 0.01]}},
@@ -146,7 +148,7 @@ def test_save_comments_every_key_and_step_and_round_trips():
     key_indices = {line.partition(":")[0]: index for index, line in enumerate(lines) if line[:1].isalpha()}
     assert list(key_indices) == list(Recipe.model_fields)
     assert all(lines[index - 1].startswith("# ") for index in key_indices.values())
-    step_indices = range(key_indices["steps"], key_indices["untuned_classes"])
+    step_indices = range(key_indices["steps"], key_indices["trust"])
     step_comments = [lines[index - 1] for index in step_indices if lines[index].startswith("  - ")]
     assert step_comments == [f"  # {step.summary}" for step in recipe.steps]
     assert Recipe.load("recipe.yaml") == recipe

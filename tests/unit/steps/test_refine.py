@@ -16,7 +16,7 @@ from yolo_postopt.steps.refine import LATEST_PRIOR, PRIOR_DIRECTORY, Refine, enc
 
 AUTO = Recipe.load("auto")
 # Stored recipes refer to these files, and rely on the features that they were fitted on.
-RELEASED_PRIORS = {"1.npz": "03bb94e86d6bb434"}
+RELEASED_PRIORS = {"1.npz": "03bb94e86d6bb434", "2.npz": "91323c4761af8986"}
 RELEASED_OUTPUT = [
     [178.388, 316.268, 235.442, 358.731, 0.953],
     [81.544, 279.797, 119.353, 365.56, 0.939],
@@ -55,6 +55,23 @@ def test_auto_reports_one_box_per_object_and_moves_it_toward_its_candidates():
         np.abs(result.boxes[0] - [100, 100, 200, 200]).sum()
         < np.abs(boxes[result.index[0]] - [100, 100, 200, 200]).sum()
     )
+
+
+@pytest.mark.parametrize("score", [0.3, 0.8, 0.999, 1.0])
+@pytest.mark.parametrize("iou", [0.7, 0.8, 0.94])
+def test_auto_reports_one_of_two_overlapping_boxes_of_any_score(iou, score):
+    shift = 100 * (1 - iou) / (1 + iou)
+    assert len(AUTO.apply([[0, 0, 100, 100], [shift, 0, 100 + shift, 100]], [score, score])) == 1
+
+
+def test_latest_prior_does_not_lift_a_lone_weak_box_over_its_threshold():
+    boxes, scores = create_object()
+    assert len(AUTO.replace(image_conf=None).apply(boxes, scores / 4)) == 0
+    assert len(Recipe(steps=[AUTO.steps[0], Refine(prior=1)], conf=0.3).apply(boxes, scores / 4)) == 1
+
+
+def test_fallback_of_first_prior_keeps_its_threshold():
+    assert Recipe(steps=["refine"]).fallback.conf == 0.3
 
 
 @pytest.mark.parametrize("is_rotated", [False, True])

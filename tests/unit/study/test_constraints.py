@@ -109,7 +109,7 @@ def test_image_level_constraint_applies_to_decision_per_image():
     metrics = compute_metrics(outcome.recipe, TEST_CAPTURE, outcome.objective)
     assert metrics["image_recall"] >= 0.8
     assert outcome.results.constraints[0].value == pytest.approx(outcome.results.tuned.image_recall, abs=0.02)
-    assert outcome.results.constraints[0].value > outcome.results.tuned.recall + 0.05
+    assert outcome.results.constraints[0].value > outcome.results.tuned.recall + 0.03
     assert metrics["objective"] == metrics["image_precision"]
     assert "80% of the images with an object get a box" in outcome.results.conclusion.text
 

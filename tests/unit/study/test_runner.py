@@ -113,8 +113,9 @@ def test_results_table_gain_is_difference_of_two_columns(options):
     results, has_constraint = run_synthetic_study(**options).results, "min_recall" in options
     heading, *rows = create_results_table(results)
     tuned_index = heading.index("tuned")
+    reference_index = tuned_index - 1 if has_constraint else heading.index("stock")
     for row in (row for row in rows if row[tuned_index + 2]):
-        difference = (float(row[tuned_index + 1]) - float(row[tuned_index - 1])) * (-1 if row[0] == "cost" else 1)
+        difference = (float(row[tuned_index + 1]) - float(row[reference_index])) * (-1 if row[0] == "cost" else 1)
         assert difference == pytest.approx(
             float(row[tuned_index + 2].split()[0]), abs=0.02 if row[0] == "cost" else 0.11
         )
@@ -135,7 +136,8 @@ def test_contradicting_holdout_changes_verdict():
         ).results.verdict
         == "gain"
     )
-    outcome = run_synthetic_study(overconfident, TEST_CAPTURE, objective="f1", methods="nms")
+    # The objective `f1` has `trust`, which would keep the tuned threshold from the holdout's lower scores.
+    outcome = run_synthetic_study(overconfident, TEST_CAPTURE, objective="fbeta", beta=1, methods="nms")
     assert (outcome.results.verdict, outcome.recipe.replace(origin=None)) == (
         "none",
         outcome.view_space.create_baseline(),

@@ -50,13 +50,13 @@ def test_untuned_class_keeps_detections_of_preset(options, ground_truth_count, m
 
 @pytest.mark.parametrize("method", ["rescore", "refine"])
 def test_learned_step_keeps_confident_box_outside_fitted_size_range(method):
-    """In the tuning images, the smaller a box is, the more likely it is a false positive."""
+    """In the tuning images, the smaller a box is, the more likely it is a false positive. `fbeta` has no `trust`."""
     rng, images = np.random.default_rng(0), []
     for _ in range(60):
         corners, sides = np.arange(5)[:, None] * [120.0, 0], rng.uniform(60, 110, (5, 1))
         boxes, is_object = np.hstack([corners, corners + sides]), sides[:, 0] > rng.normal(80, 5, 5)
         images.append((boxes, rng.uniform(0.3, 0.9, 5), [0] * 5, boxes[is_object], [0] * is_object.sum()))
-    recipe = run_synthetic_study(create_capture(images, ("a",)), methods=method).recipe
+    recipe = run_synthetic_study(create_capture(images, ("a",)), methods=method, objective="fbeta", beta=1).recipe
 
     def is_reported(side, score):
         """Beside boxes of the usual sizes, because `refine` also compares a box with the others."""
@@ -64,7 +64,7 @@ def test_learned_step_keeps_confident_box_outside_fitted_size_range(method):
         boxes = np.hstack([corners, corners + sides])
         return 0 in recipe.apply(boxes, [score, *[0.6] * 4], [0] * 5, image_shape=(640, 640)).index
 
-    assert [is_reported(*case) for case in ((105, 0.6), (62, 0.6), (20, 0.6), (20, 0.2))] == [True, False, True, False]
+    assert [is_reported(*case) for case in ((105, 0.6), (68, 0.6), (20, 0.6), (20, 0.2))] == [True, False, True, False]
 
 
 def test_class_without_ground_truth_does_not_shift_thresholds():

@@ -45,6 +45,7 @@ class RefineEstimator(Estimator):
         counts, capture = context.support.effective_counts * ~context.support.is_untuned, context.capture
         self._class_weights = compute_class_weights(counts)
         self._own_classes = select_largest(counts, min(int(np.count_nonzero(counts)), STATISTICS.refine_max_classes))
+        self._own_class_counts = counts[self._own_classes]
         self._class_rows = np.full(len(counts), len(self._own_classes))
         self._class_rows[self._own_classes] = np.arange(len(self._own_classes))
         # Moving a box improves no mask or keypoint, and an export's client would crop the mask with the moved box.
@@ -92,7 +93,11 @@ class RefineEstimator(Estimator):
         rates = Parameters.create(row_count + 1, STATISTICS.refine_learning_rate, STATISTICS.refine_term_learning_rate)
         evidence = compute_shrinkage(self.context.image_weights.sum(), STATISTICS.refine_ridge_image_count)
         ridge = float(np.interp(evidence, (0, 1), STATISTICS.refine_ridges))
-        ridges = Parameters.create(row_count + 1, ridge, STATISTICS.refine_term_ridge)
+        ridges = Parameters.create(
+            row_count + 1, ridge, float(np.interp(evidence, (0, 1), STATISTICS.refine_term_ridges))
+        )
+        class_evidence = compute_shrinkage(self._own_class_counts, STATISTICS.refine_term_ridge_label_count)
+        ridges.class_terms[:-1] = np.interp(class_evidence, (0, 1), STATISTICS.refine_term_ridges)[:, None]
         rates.class_terms[-1], rates.network.calibration[:] = 0, STATISTICS.refine_term_learning_rate
         ridges.network.calibration[:] = STATISTICS.refine_calibration_ridge
         batch_size = max(STATISTICS.refine_batch_size, len(examples.weights) // _MAX_BATCH_COUNT)

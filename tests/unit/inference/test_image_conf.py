@@ -1,0 +1,66 @@
+"""The recipe's key `image_conf`."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from helpers.scenes import create_capture
+
+from yolo_postopt import Recipe
+from yolo_postopt.evaluation.replay import Replay
+from yolo_postopt.evaluation.tracing import Trace
+from yolo_postopt.inference.plan import Mode, compile_recipe
+from yolo_postopt.inference.postprocessor import run_plan
+from yolo_postopt.integrations.ultralytics.trackers import TrackerScoreScale
+
+BOXES = [[0, 0, 50, 50], [100, 100, 150, 150]]
+RECIPE = Recipe(steps=["nms"], conf=0.1, image_conf=0.25)
+CAPTURE = create_capture([(BOXES, scores, [0, 1], BOXES, [0, 1]) for scores in ([0.3, 0.2], [0.25, 0.2])])
+
+
+def count_boxes(recipe, **arguments):
+    plan = compile_recipe(recipe, CAPTURE.model_spec, Mode.PREDICT, **arguments)
+    return np.diff(run_plan(plan, CAPTURE.candidates).offsets).tolist()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [({}, [2, 0]), ({"conf": 0.15}, [2, 2]), ({"conf": 0.28}, [1, 0]), ({"classes": (1,)}, [0, 0])],
+)
+def test_predict_reports_boxes_only_in_images_where_stock_does(arguments, expected):
+    assert count_boxes(RECIPE, **arguments) == expected
+
+
+def test_replace_conf_equals_the_argument():
+    assert count_boxes(RECIPE.replace_conf(0.15)) == [2, 2]
+
+
+def test_withheld_boxes_count_for_map_only():
+    evaluation = Replay(CAPTURE).evaluate(RECIPE)
+    assert len(evaluation.all_matches) == 4
+    assert evaluation.thresholded_matches.images.tolist() == [0, 0]
+    assert evaluation.all_matches.select_thresholdable().images.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(("weight", "expected"), [(1, 0), (2, 2)])
+def test_views_are_averaged_by_weight(weight, expected):
+    candidates = CAPTURE.candidates.select_images(np.array([0]))
+    candidates.detections.scores[:], candidates.detections.source[:], candidates.source_count = (0.3, 0.18), (0, 1), 2
+    plan = CAPTURE.compile(RECIPE.replace(views=[{"weight": weight}, {}]), Mode.PREDICT)
+    assert len(run_plan(plan, candidates)) == expected
+
+
+def test_tracker_receives_withheld_boxes_under_their_threshold():
+    scale = TrackerScoreScale(np.array([0.1], np.float32), SimpleNamespace(new_track_thresh=0.25))
+    plan = compile_recipe(RECIPE, CAPTURE.model_spec, Mode.PREDICT, conf=tuple(scale.min_scores.tolist()))
+    scores = scale.limit_withheld_scores(run_plan(plan, CAPTURE.candidates)).scores
+    assert scores == pytest.approx([0.3, 0.2, 0.1, 0.1], abs=1e-4)
+    assert (scores[2:] < 0.1).all()
+
+
+def test_trace_names_image_conf_as_the_cause_of_a_miss():
+    capture = CAPTURE.select_images(np.array([1]))
+    trace = Trace(capture.compile(RECIPE, Mode.INSPECT), capture.candidates, capture.names)
+    miss = trace.analyze_errors(capture.ground_truth)[1][0]
+    assert miss.cause == "image_conf"
+    assert "no candidate of the image scores above 0.25" in miss.explanation
