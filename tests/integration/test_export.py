@@ -32,8 +32,27 @@ VIEWS = Recipe(
     steps=["diou_nms", {"vote": {"score": "source_mean"}}],
     **LIMITS,
 )
-REFINE = {"refine": {"class_terms": {"default": [0.5, 0, 0.2, 0, 0, -0.3, 1, 0, 0, -1]}, "scale_range": [-0.3, 0.1]}}
-REFINED = Recipe(input=INPUT, steps=[{"nms": {"iou": 0.9}}, REFINE], untuned_classes=["apple"], **LIMITS)
+REFINE = {
+    "refine": {
+        "prior": 2,
+        "class_terms": {"default": [0.5, 0, 0.2, 0, 0, -0.3, 1, 0, 0, -1]},
+        "scale_range": [-0.3, 0.1],
+    }
+}
+TRUST = {
+    "box_size": {"start": -2.25, "values": [0, 0.5, 1, 1, 1, 0.6, 0.2]},
+    "mean_size": {"start": -2.5, "values": [0.9] * 12},
+    "crowding": {"start": 0, "values": [index / 24 for index in range(24)]},
+    "thresholds": {"default": 0.2},
+}
+REFINED = Recipe(
+    input=INPUT,
+    steps=[{"nms": {"iou": 0.9}}, REFINE],
+    trust=TRUST,
+    untuned_classes=["apple"],
+    image_conf=0.25,
+    **LIMITS,
+)
 # By name: the kind of model, the recipe and the arguments of export.
 CASES = {
     "torchscript": ("detect", SEQUENTIAL, {"format": "torchscript", "dynamic": True, "batch": 2}),

@@ -6,15 +6,19 @@ from yolo_postopt.ops.dispatch import is_member, operation
 from yolo_postopt.structures.detections import Detections
 
 
-@operation
-def compute_image_scores(
-    detections: Detections, candidates: Detections, source_weights: np.ndarray, classes: tuple[int, ...] | None
-) -> np.ndarray:
-    """Return per box its image's score: the weighted mean over the sources of their best candidate of `classes`."""
+def score_images(candidates: Detections, source_weights: np.ndarray, classes: tuple[int, ...] | None) -> np.ndarray:
+    """Return per image the weighted mean, over the sources, of the score of their best candidate of `classes`."""
     if classes is not None:
         candidates = candidates.filter(is_member(candidates.classes, classes))
     source_count = len(source_weights)
     best_scores = np.zeros(candidates.image_count * source_count, np.float32)
     np.maximum.at(best_scores, candidates.get_image_indices() * source_count + candidates.source, candidates.scores)
-    image_scores = best_scores.reshape(-1, source_count) @ source_weights
-    return image_scores.astype(np.float32)[detections.get_image_indices()]
+    return (best_scores.reshape(-1, source_count) @ source_weights).astype(np.float32)
+
+
+@operation
+def compute_image_scores(
+    detections: Detections, candidates: Detections, source_weights: np.ndarray, classes: tuple[int, ...] | None
+) -> np.ndarray:
+    """Return for each of `detections` the value of `score_images` for its image."""
+    return score_images(candidates, source_weights, classes)[detections.get_image_indices()]

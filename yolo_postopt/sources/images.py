@@ -76,7 +76,7 @@ class ImageObserver:
         pixels, candidate_filter = frame.pixels, self._plan.candidate_filter
         candidates = decode_outputs(self._runner.run([pixels], candidate_filter.min_score), candidate_filter)
         output = run_plan(self._plan, candidates)
-        detections = Detections(output.offsets, boxes=output.boxes, scores=output.scores, classes=output.classes)
+        detections = output.drop(*output.fields.keys() - {"boxes", "scores", "classes", "is_withheld"})
         image = Image.fromarray(pixels[..., ::-1] if pixels.shape[2] == 3 else pixels[..., 0]).convert("L")
         pixel_values = measure_pixels(image, self._pixel_side) if self._pixel_side else NO_PIXEL_VALUES
         return Observation(str(frame.file), frame.number, image.size, detections, pixel_values, create_thumbnail(image))

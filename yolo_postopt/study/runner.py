@@ -99,8 +99,7 @@ def run_study(
     support = ClassSupport.from_capture(searched)
     view_space, untuned_names = _mark_untuned_classes(view_space, support, capture.names)
     image_conf = _select_image_conf(config, objective, capture)
-    size_frame = view_space.template.input_config.get_size_frame()
-    trust = estimate_trust(searched, support, size_frame) if objective.fades_thresholds else None
+    trust = estimate_trust(searched, support, view_space.template.input_config) if objective.fades_thresholds else None
     view_space = replace(view_space, template=view_space.template.replace(trust=trust, image_conf=image_conf or None))
     baseline = view_space.create_baseline()
 

@@ -50,9 +50,10 @@ def describe_alarm_cost(baseline: Metrics, tuned: Metrics, image_count: int) -> 
 
 def describe_withheld_gain(sweep: SweepResult, image_conf: float) -> str:
     """Return a sentence if the sweep beats the tuned recipe, with thresholds under its `image_conf`; else nothing."""
-    if sweep.expected_gain["objective"].high >= 0 or min([sweep.conf, *sweep.class_conf.values()]) >= image_conf:
+    is_better = any(sweep.expected_gain[key].high < 0 for key in ("objective", "f1"))
+    if not is_better or min([sweep.conf, *sweep.class_conf.values()]) >= image_conf:
         return ""
     return (
-        "Stock NMS with lower thresholds scores higher here, but it can raise more alarms on empty images. If those do "
+        "Stock NMS with lower thresholds finds more objects, but it can raise more alarms on empty images. If those do "
         "not matter, tune with image_conf=0."
     )

@@ -7,8 +7,8 @@ from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.ops.trust import measure_images, measure_sizes
 from yolo_postopt.recipe.trust import KNOTS, Curve, Trust
+from yolo_postopt.recipe.views import InputConfig
 from yolo_postopt.structures.class_map import ClassMap
-from yolo_postopt.structures.model_spec import SizeFrame
 from yolo_postopt.study.support import ClassSupport
 
 _DECIMALS = 2
@@ -34,22 +34,22 @@ def _fit_curve(coordinates: np.ndarray, weights: np.ndarray, count_range: tuple[
     return Curve(start=KNOTS[first], values=values[first : last + 1].tolist())
 
 
-def estimate_trust(capture: Capture, support: ClassSupport, size_frame: SizeFrame) -> Trust:
+def estimate_trust(capture: Capture, support: ClassSupport, input_config: InputConfig) -> Trust:
     """Return the trust that the labels of `capture` justify. Related images are discounted."""
+    size_frame = input_config.get_size_frame()
     image_weights = ResamplingWeights.from_capture(capture).independence_weights
     ground_truth = capture.counted_ground_truth
     label_sizes = measure_sizes(ground_truth, capture.candidates.image_sizes, size_frame)
     mean_sizes, crowding = measure_images(capture.candidates.select_sources(BASELINE_SOURCES), np.ones(1), size_frame).T
     class_trust = _rate_evidence(support.effective_counts, STATISTICS.trust_class_counts)
     get_key = ClassMap(capture.names).get_key
+    class_ids = np.flatnonzero((class_trust < 1) & ~support.is_untuned).tolist()
+    classes = {"default" if input_config.single_cls else get_key(index): class_trust[index] for index in class_ids}
     return Trust(
         box_size=_fit_curve(
             label_sizes, image_weights[ground_truth.get_image_indices()], STATISTICS.trust_label_counts
         ),
         mean_size=_fit_curve(mean_sizes, image_weights, STATISTICS.trust_image_counts),
         crowding=_fit_curve(crowding, image_weights, STATISTICS.trust_image_counts),
-        classes={
-            get_key(class_id): class_trust[class_id]
-            for class_id in np.flatnonzero((class_trust < 1) & ~support.is_untuned).tolist()
-        },
+        classes=classes,
     )

@@ -12,6 +12,9 @@ from yolo_postopt.evaluation.tracing import Trace
 from yolo_postopt.inference.plan import Mode, compile_recipe
 from yolo_postopt.inference.postprocessor import run_plan
 from yolo_postopt.integrations.ultralytics.trackers import TrackerScoreScale
+from yolo_postopt.study.config import TuningConfig
+from yolo_postopt.study.diagnostics.sweeps import _sweep_recipe
+from yolo_postopt.study.objectives import create_objective
 
 BOXES = [[0, 0, 50, 50], [100, 100, 150, 150]]
 RECIPE = Recipe(steps=["nms"], conf=0.1, image_conf=0.25)
@@ -29,6 +32,14 @@ def count_boxes(recipe, **arguments):
 )
 def test_predict_reports_boxes_only_in_images_where_stock_does(arguments, expected):
     assert count_boxes(RECIPE, **arguments) == expected
+
+
+def test_report_slider_shows_what_conf_reports():
+    confs = (0.15, 0.22, 0.28)
+    recipe = RECIPE.replace(steps=[{"rescore": {"coefficients": {"bias": 1}}}])
+    sweep = _sweep_recipe(recipe, Replay(CAPTURE), create_objective(TuningConfig(), CAPTURE.names), confs)
+    recalls = [recall for _, recall, *_ in sweep.operating_points]
+    assert recalls == [sum(count_boxes(recipe, conf=conf)) / 4 for conf in confs] == [1, 1, 0.5]
 
 
 def test_replace_conf_equals_the_argument():

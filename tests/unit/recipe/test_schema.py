@@ -134,7 +134,7 @@ def test_save_comments_every_key_and_step_and_round_trips():
         input={"imgsz": 320, "predict_iou": 0.5},
         views=[{}, {"flip": "lr"}],
         steps=[{"nms": {"iou": "auto"}}, *STEP_TYPES],
-        trust=dict.fromkeys(("box_size", "mean_size", "crowding"), {"start": -2, "values": [0.5, 1]}),
+        trust={key: {"start": -2, "values": [0.5, 1]} for key in ("box_size", "mean_size", "crowding")},
         untuned_classes=["b"],
         conf=0.3,
         class_conf={"a": 0.4},

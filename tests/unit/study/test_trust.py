@@ -12,7 +12,7 @@ from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.inference.plan import Mode
 from yolo_postopt.ops.trust import compute_trust
 from yolo_postopt.recipe.trust import KNOTS
-from yolo_postopt.structures.model_spec import IMAGE_FRAME
+from yolo_postopt.recipe.views import InputConfig
 from yolo_postopt.study.support import ClassSupport
 from yolo_postopt.study.trust import estimate_trust
 
@@ -36,7 +36,7 @@ def compute_recall(recipe, capture):
 
 
 def estimate_capture_trust(capture):
-    return estimate_trust(capture, ClassSupport.from_capture(capture), IMAGE_FRAME)
+    return estimate_trust(capture, ClassSupport.from_capture(capture), InputConfig())
 
 
 @pytest.mark.parametrize("methods", [None, "nms"])

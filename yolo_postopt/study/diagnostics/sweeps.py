@@ -1,6 +1,6 @@
 """What other confidence and IoU thresholds would give."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from yolo_postopt.evaluation.counts import ConfusionCounts, MetricArrays
 from yolo_postopt.evaluation.matching import Matches
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
+from yolo_postopt.inference.plan import Mode, Plan
+from yolo_postopt.ops.image_scores import score_images
 from yolo_postopt.recipe.schema import RecipeConfig
 from yolo_postopt.steps.nms import Nms
 from yolo_postopt.study.objectives import Objective
@@ -55,10 +57,22 @@ def _compute_curve(matches: Matches, ground_truth_count: int) -> list[tuple[floa
     return [(true_positives[row] / max(ground_truth_count, 1), precisions[row]) for row in rows]
 
 
+def _limit_scores(matches: Matches, replay: Replay, plan: Plan) -> Matches:
+    """Return `matches` with each score as the `conf=` up to which the box is reported, given `min_image_score`."""
+    chunk_scores = replay.map_chunks(
+        lambda chunk: score_images(chunk.capture.candidates.detections, plan.source_weights, plan.classes)
+    )
+    image_scores = np.concatenate(chunk_scores)[matches.images]
+    scores = np.where(image_scores > plan.min_image_score, matches.scores, np.minimum(matches.scores, image_scores))
+    return Matches.merge([replace(matches, scores=scores)])
+
+
 def _sweep_recipe(
     recipe: RecipeConfig, replay: Replay, objective: Objective, operating_confs: tuple[float, ...] = ()
 ) -> Sweep:
-    in_val, in_predict = replay.match_both_modes(recipe)
+    in_val, in_predict = replay.match_both_modes(recipe.replace(image_conf=None))
+    if recipe.image_conf:
+        in_predict = _limit_scores(in_predict, replay, replay.capture.compile(recipe, Mode.PREDICT))
     resamples, matches = ResamplingWeights.from_capture(replay.capture), in_predict.select_thresholdable()
     map_metrics = compute_map(in_val, resamples)
 
