@@ -64,7 +64,8 @@ class StatisticsConfig:
     # The data of a learned step
     subsampling_score: float = 0.05
     min_sampling_rate: float = 1 / 16
-    size_outlier_count: float = 2.5  # at each end
+    size_radius: float = 0.25  # a label counts for `scale_range` with `size_min_count` labels this near to its size
+    size_min_count: float = 3.5
     size_margin: float = 0.1
     size_outlier_fraction: float = 0.01
 

@@ -19,16 +19,18 @@ def _rate_evidence(counts: np.ndarray, count_range: tuple[float, float]) -> np.n
     return np.interp(counts, count_range, (0, 1)).round(_DECIMALS)
 
 
-def _fit_curve(coordinates: np.ndarray, weights: np.ndarray, count_range: tuple[float, float]) -> Curve:
-    """Rate each knot by the weight near it on both sides. The lesser side counts, so trust never extrapolates."""
+def sum_in_ranges(coordinates: np.ndarray, weights: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
+    """Return for each range, from `lows` up to `highs`, the sum of the `weights` of the `coordinates` in it."""
     order = np.argsort(coordinates)
     totals = np.append(0, weights[order].cumsum())
-    radius = STATISTICS.trust_radius
+    return totals[coordinates[order].searchsorted(highs)] - totals[coordinates[order].searchsorted(lows)]
 
-    def sum_between(lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
-        return totals[coordinates[order].searchsorted(highs)] - totals[coordinates[order].searchsorted(lows)]
 
-    counts = np.minimum(sum_between(KNOTS - radius, KNOTS), sum_between(KNOTS, KNOTS + radius))
+def _fit_curve(coordinates: np.ndarray, weights: np.ndarray, count_range: tuple[float, float]) -> Curve:
+    """Rate each knot by the weight near it on both sides. The lesser side counts, so trust never extrapolates."""
+    lower_counts = sum_in_ranges(coordinates, weights, KNOTS - STATISTICS.trust_radius, KNOTS)
+    upper_counts = sum_in_ranges(coordinates, weights, KNOTS, KNOTS + STATISTICS.trust_radius)
+    counts = np.minimum(lower_counts, upper_counts)
     values = _rate_evidence(counts, count_range)
     first, last = np.flatnonzero(values)[[0, -1]] if values.any() else (0, 0)
     return Curve(start=KNOTS[first], values=values[first : last + 1].tolist())

@@ -60,6 +60,15 @@ def test_estimate_trust_grows_with_the_labels_and_ignores_a_stray_one():
     np.testing.assert_array_equal(stray, many)
 
 
+def test_scale_range_ignores_isolated_labels():
+    capture = create_scenes(30, [2] * 40, False)
+    boxes = capture.ground_truth.boxes.copy()
+    boxes[:3, 2:] = boxes[:3, :2] + [[90], [110], [200]]
+    with_outliers = replace(capture, ground_truth=capture.ground_truth.replace(boxes=boxes))
+    expected, actual = (run_synthetic_study(item, trials=3).recipe.steps[1] for item in (capture, with_outliers))
+    assert actual.scale_range == pytest.approx(expected.scale_range, abs=0.02)
+
+
 def test_compute_trust_matches_reference_implementation():
     capture = create_noisy_capture(3, 60)
     trust, raw = estimate_capture_trust(capture), capture.candidates.detections

@@ -28,6 +28,7 @@ from yolo_postopt.study.estimators.refiner_training import (
     create_examples,
     train_refiner,
 )
+from yolo_postopt.study.trust import sum_in_ranges
 from yolo_postopt.utils.selection import select_largest
 from yolo_postopt.utils.threads import map_in_threads
 
@@ -53,16 +54,14 @@ class RefineEstimator(Estimator):
         self._scale_range = self._find_scale_range()
 
     def _find_scale_range(self) -> tuple[float, float]:
-        """Return the range of the labels without the outliers, so that one stray label does not widen it."""
+        """Return the range of the labels that have others near their size, so that stray ones do not widen it."""
         capture = self.context.capture
         ground_truth = capture.counted_ground_truth
         weights = self.context.image_weights[ground_truth.get_image_indices()]
-        scales = measure_sizes(ground_truth, capture.candidates.image_sizes, self.context.size_frame)
-        order = np.argsort(scales)
-        totals = weights[order].cumsum()
-        outlier_weight = min(STATISTICS.size_outlier_count, totals[-1] / 3)
-        rows = order[totals.searchsorted([outlier_weight, totals[-1] - outlier_weight])]
-        low, high = (scales[rows] - math.log(REFERENCE_SIZE)).tolist()
+        sizes = measure_sizes(ground_truth, capture.candidates.image_sizes, self.context.size_frame)
+        counts = sum_in_ranges(sizes, weights, sizes - STATISTICS.size_radius, sizes + STATISTICS.size_radius)
+        scales = sizes[counts >= min(STATISTICS.size_min_count, counts.max(initial=0))] - math.log(REFERENCE_SIZE)
+        low, high = (float(scales.min()), float(scales.max())) if len(scales) else (0.0, 0.0)
         return round(low - STATISTICS.size_margin, _DECIMALS), round(high + STATISTICS.size_margin, _DECIMALS)
 
     def compute_features(
