@@ -13,6 +13,8 @@ from yolo_postopt.inference.plan import Mode
 from yolo_postopt.ops.trust import compute_trust
 from yolo_postopt.recipe.trust import KNOTS
 from yolo_postopt.recipe.views import InputConfig
+from yolo_postopt.study.estimators.base import FitContext
+from yolo_postopt.study.estimators.refine import RefineEstimator
 from yolo_postopt.study.support import ClassSupport
 from yolo_postopt.study.trust import estimate_trust
 
@@ -61,12 +63,15 @@ def test_estimate_trust_grows_with_the_labels_and_ignores_a_stray_one():
 
 
 def test_scale_range_ignores_isolated_labels():
-    capture = create_scenes(30, [2] * 40, False)
+    capture = create_scenes(30, [1, 2, 3] * 20, False)
     boxes = capture.ground_truth.boxes.copy()
     boxes[:3, 2:] = boxes[:3, :2] + [[90], [110], [200]]
     with_outliers = replace(capture, ground_truth=capture.ground_truth.replace(boxes=boxes))
-    expected, actual = (run_synthetic_study(item, trials=3).recipe.steps[1] for item in (capture, with_outliers))
-    assert actual.scale_range == pytest.approx(expected.scale_range, abs=0.02)
+    expected, actual = (
+        RefineEstimator(FitContext(item, ClassSupport.from_capture(item), None, np.ones(len(item))))._scale_range
+        for item in (capture, with_outliers)
+    )
+    assert actual == pytest.approx(expected, abs=0.02)
 
 
 def test_compute_trust_matches_reference_implementation():
