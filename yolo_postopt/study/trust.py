@@ -5,13 +5,14 @@ import numpy as np
 from yolo_postopt.evaluation.capture import BASELINE_SOURCES, Capture
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.evaluation.statistics import STATISTICS
-from yolo_postopt.ops.trust import measure_images, measure_sizes
+from yolo_postopt.ops.trust import KNOT_STEP, measure_images, measure_sizes
 from yolo_postopt.recipe.trust import KNOTS, Curve, Trust
 from yolo_postopt.recipe.views import InputConfig
 from yolo_postopt.structures.class_map import ClassMap
 from yolo_postopt.study.support import ClassSupport
 
 _DECIMALS = 2
+_MIN_PEAK_FRACTION = 0.9
 
 
 def _rate_evidence(counts: np.ndarray, count_range: tuple[float, float]) -> np.ndarray:
@@ -26,11 +27,23 @@ def sum_in_ranges(coordinates: np.ndarray, weights: np.ndarray, lows: np.ndarray
     return totals[coordinates[order].searchsorted(highs)] - totals[coordinates[order].searchsorted(lows)]
 
 
+def _count_narrow_peak(coordinates: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return per knot half the weight of a peak that fits between two knots, where neither has weight on both sides.
+
+    A fixed camera on equal parts gives such a peak. Without one, all counts are 0.
+    """
+    center = np.median(coordinates) if len(coordinates) else 0.0
+    peak_weight = weights[np.abs(coordinates - center) <= KNOT_STEP / 2].sum()
+    is_narrow = peak_weight >= _MIN_PEAK_FRACTION * weights.sum()
+    return is_narrow * (np.abs(KNOTS - center) <= KNOT_STEP) * peak_weight / 2
+
+
 def _fit_curve(coordinates: np.ndarray, weights: np.ndarray, count_range: tuple[float, float]) -> Curve:
     """Rate each knot by the weight near it on both sides. The lesser side counts, so trust never extrapolates."""
     lower_counts = sum_in_ranges(coordinates, weights, KNOTS - STATISTICS.trust_radius, KNOTS)
     upper_counts = sum_in_ranges(coordinates, weights, KNOTS, KNOTS + STATISTICS.trust_radius)
     counts = np.minimum(lower_counts, upper_counts)
+    counts = np.maximum(counts, _count_narrow_peak(coordinates, weights))
     values = _rate_evidence(counts, count_range)
     first, last = np.flatnonzero(values)[[0, -1]] if values.any() else (0, 0)
     return Curve(start=KNOTS[first], values=values[first : last + 1].tolist())

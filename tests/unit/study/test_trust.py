@@ -62,6 +62,13 @@ def test_estimate_trust_grows_with_the_labels_and_ignores_a_stray_one():
     np.testing.assert_array_equal(stray, many)
 
 
+def test_images_that_are_all_alike_have_full_trust():
+    boxes = [[0, 0, 50, 50], [100, 0, 150, 50]]
+    capture = create_capture([(boxes, [0.9, 0.8], [0, 0], boxes, [0, 0])] * 80, ("a",))
+    tables = capture.compile(Recipe(steps=[], trust=estimate_capture_trust(capture)), Mode.VAL).trust
+    assert (compute_trust(capture.candidates.detections, capture.candidates, np.ones(1), tables) == 1).all()
+
+
 def test_scale_range_ignores_isolated_labels():
     capture = create_scenes(30, [1, 2, 3] * 20, False)
     boxes = capture.ground_truth.boxes.copy()
