@@ -1,15 +1,23 @@
 """How often a constraint that a study declares met holds on the remaining images, and what its margin costs.
 
-python benchmarks/guarantees.py [images] [copies] [classes] [DATASET ...] [SPLIT_COUNT]
+python benchmarks/guarantees.py [images] [default] [copies] [classes] [DATASET ...] [SPLIT_COUNT]
 """
 
 import sys
 import tempfile
-from itertools import product
+from itertools import chain, cycle, product
 from pathlib import Path
 
 import numpy as np
-from common import ALL_DATASETS, capture_dataset, generate_splits, locate_dataset, print_table, run_holdout_studies
+from common import (
+    ALL_DATASETS,
+    capture_dataset,
+    compute_metrics,
+    generate_splits,
+    locate_dataset,
+    print_table,
+    run_holdout_studies,
+)
 from priors import exclude_from_prior
 from safety import COPY_COUNT, SCENE_COUNT, write_copies
 
@@ -72,6 +80,13 @@ def compute_hindsight_value(recipe, capture, constraint):
     return curves.popitem()[1][is_met].max() if is_met.any() else np.nan
 
 
+def are_constraints_reached(outcome, holdout):
+    matches = Replay(holdout, outcome.sources).evaluate(outcome.recipe).thresholded_matches
+    resamples = ResamplingWeights.from_capture(holdout)
+    results = outcome.objective.constraints.test_on_new_images(matches, resamples, holdout.names)
+    return all(result.is_reached for result in results)
+
+
 def run_case(tuning, view_space, holdout, options):
     """Return whether all constraints hold, and the points lost to hindsight; None unless they are declared met."""
     outcome = run_study(tuning, view_space, TuningConfig(trials=TRIAL_COUNT, **options))
@@ -79,8 +94,8 @@ def run_case(tuning, view_space, holdout, options):
         return None
     matches = Replay(holdout, outcome.sources).evaluate(outcome.recipe).thresholded_matches
     resamples, constraints = ResamplingWeights.from_capture(holdout), outcome.objective.constraints
-    results = constraints.compute_upper_bounds(matches, resamples, holdout.names)
-    holds, first = all((result.value or 0) >= result.target for result in results), constraints.items[0]
+    holds = are_constraints_reached(outcome, holdout)
+    first = constraints.items[0]
     if constraints.level == "image":
         return holds, np.nan, np.nan
     counts, name = ConfusionCounts.from_matches(matches, resamples), options["objective"]
@@ -109,6 +124,35 @@ def measure_images(dataset_name):
         for name, options in cases.items():
             runs_by_case[name].append(run_case(tuning, view_space, holdout, options))
     print_results(f"{dataset_name}, tuned on {image_count} images", cases, runs_by_case)
+
+
+def measure_default_studies(dataset_name):
+    """Run one study of the default length per split. The splits take turns with the cases that count boxes."""
+    capture, view_space = capture_dataset(dataset_name)
+    cases = list_cases(capture, view_space.create_baseline())
+    del cases["per image"]
+    records = {name: [] for name in cases}
+    for (tuning, holdout), name in zip(generate_splits(capture, SPLIT_COUNT), cycle(cases)):
+        outcome = run_study(tuning, view_space, TuningConfig(**cases[name]))
+        expected = outcome.results.expected["objective"]
+        actual = compute_metrics(outcome.recipe, holdout, outcome.sources, outcome.objective)["objective"]
+        is_met = outcome.results.verdict != "infeasible"
+        records[name].append(
+            (
+                is_met,
+                is_met and are_constraints_reached(outcome, holdout),
+                expected.low <= actual <= expected.high,
+                100 * (expected.value - actual),
+                100 * (expected.high - expected.low),
+            )
+        )
+    records["all"] = list(chain.from_iterable(records.values()))
+    rows = [["", "studies", "met", "hold", "covered", "expected minus actual", "width"]]
+    for name, items in records.items():
+        columns = np.reshape(items, (-1, 5)).T
+        means = (f"{column.mean():.1f}" for column in columns[3:])
+        rows.append([name, len(items), *columns[:3].sum(axis=1).astype(int), *means])
+    print_table(f"{dataset_name}, studies of the default length on {len(tuning)} images", *rows)
 
 
 def measure_copies(dataset_name):
@@ -142,7 +186,12 @@ def measure_class_intervals(dataset_name):
     print_table(f"{dataset_name}, figures per class", ["", "expected minus actual", "covered, %"], *rows)
 
 
-MODES = {"images": measure_images, "copies": measure_copies, "classes": measure_class_intervals}
+MODES = {
+    "images": measure_images,
+    "default": measure_default_studies,
+    "copies": measure_copies,
+    "classes": measure_class_intervals,
+}
 
 if __name__ == "__main__":
     for mode in [word for word in sys.argv[1:] if word in MODES] or MODES:

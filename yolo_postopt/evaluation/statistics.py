@@ -47,6 +47,7 @@ class StatisticsConfig:
 
     # Constraints
     batch_failure_rate: float = 0.05  # half of what the guarantee allows: the design effect is an estimate
+    precision_start_count: int = 8
     design_effect_prior_count: float = 1.0
     design_effect_degrees: float = 1.6  # Student's quantile at 1% is the normal one times 1 + this over the degrees
 
@@ -107,10 +108,11 @@ class StatisticsConfig:
     harm_deviations: float = 3.0
     harm_min_count: int = 10  # the bootstrap underestimates the noise of fewer ground-truth boxes
     max_training_fraction: float = 0.1
-    max_holdout_copy_fraction: float = 0.05  # public data sets contain a few copies by accident
+    min_background_images: int = 5  # for an objective whose only false positives are such images
 
     # `check` with labels: the false-alarm rate of each family of tests
     check_constraint_rate: float = 0.1  # a recipe has a margin over its targets, so the actual rate is far lower
+    check_min_groups: int = 10  # with fewer, no test but that of a constraint could fail
     check_objective_rate: float = 0.0075
     check_class_rate: float = 0.0075
     check_collapse_rate: float = 0.035

@@ -22,5 +22,5 @@ def format_acceptance(result: AcceptanceResult) -> str:
         class_rows.append(
             [row.name, str(row.ground_truth_count), *cells, "FAILED" * (row.name in result.failed_classes)]
         )
-    constraint_rows = create_constraint_table(result.constraints, is_tuning=False)
+    constraint_rows = create_constraint_table(result.constraints)
     return "\n\n".join([*map(format_table, filter(None, (rows, constraint_rows, class_rows))), *result.notes])

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from yolo_postopt.recipe.schema import RecipeConfig
 from yolo_postopt.study.guarantee import format_constraint_name
-from yolo_postopt.study.objective_names import apply_gain, format_objective, is_fraction
+from yolo_postopt.study.objective_names import format_objective
 from yolo_postopt.study.results import ClassResult, ComparedClass, ConstraintResult, Metrics, StudyResults, SweepResult
 
 METRIC_TITLES = {"map": "mAP50-95", "map50": "mAP50", "f1": "F1", "precision": "precision", "recall": "recall"}
@@ -123,17 +123,17 @@ def select_listed_classes(classes: Sequence[_Class], required_names: Sequence[st
     return sorted(listed, key=lambda row: row.id)
 
 
-def create_constraint_table(constraints: Sequence[ConstraintResult], *, is_tuning: bool) -> list[list[str]]:
+def create_constraint_table(constraints: Sequence[ConstraintResult]) -> list[list[str]]:
     """Return the header and a row per constraint; nothing if there is none."""
-    rows = [["constraint", "target", "measured", "lower bound" if is_tuning else "upper bound", ""]]
+    if not constraints:
+        return []
+    bound_titles = ["lower bound"] if constraints[0].upper_bound is None else ["lower bound", "upper bound"]
+    rows = [["constraint", "target", "measured", *bound_titles, ""]]
     for item in constraints:
-        if is_tuning:
-            status = "met" if item.is_met else "NOT MET"
-        else:
-            status = "BROKEN" if not item.is_met else "met" if item.is_reached else "undecided"
         value = "" if item.value is None else f"{100 * item.value:.1f}"
-        rows.append([format_constraint_name(item), f"{100 * item.target:g}", value, f"{100 * item.bound:.1f}", status])
-    return rows if constraints else []
+        bounds = (f"{100 * bound:.1f}" for bound in (item.bound, item.upper_bound) if bound is not None)
+        rows.append([format_constraint_name(item), f"{100 * item.target:g}", value, *bounds, item.outcome.display_name])
+    return rows
 
 
 def _create_count_table(results: StudyResults) -> list[list[str]]:
@@ -175,7 +175,7 @@ def create_results_table(results: StudyResults) -> list[list[str]]:
         columns[f"stock at conf={constraint.baseline_conf:.3g}" if is_shared else "stock, constrained"] = (
             constraint.baseline
         )
-    reference_title, reference = list(columns.items())[-1]
+    reference_title = list(columns)[-1]
     if results.sweep:
         columns["sweep"] = results.sweep.metrics
     if holdout := results.holdout:
@@ -190,7 +190,7 @@ def create_results_table(results: StudyResults) -> list[list[str]]:
             for metrics in (*columns.values(), results.tuned, *holdout_columns.values())
         ]
         position = len(columns) + 1
-        rows.append([title, *cells[:position], *_format_expectation(results, key, reference), *cells[position:]])
+        rows.append([title, *cells[:position], *_format_expectation(results, key), *cells[position:]])
     times = [f"{results.milliseconds.baseline:.2f}"] * len(columns) + [f"{results.milliseconds.tuned:.2f}"]
     return [*rows, ["ms per image", *times, *[""] * (2 + len(holdout_columns))]]
 
@@ -204,20 +204,17 @@ def format_metric(objective_name: str, key: str, value: float, sign: str = "") -
     return format_objective(objective_name, value, sign) if key == "objective" else f"{value * 100:{sign}.1f}"
 
 
-def _format_expectation(results: StudyResults, key: str, reference: Metrics) -> list[str]:
+def _format_expectation(results: StudyResults, key: str) -> list[str]:
     if not results.conclusion.shows_gain or (gain := results.expected_gain.get(key)) is None:
         return ["", ""]
-    sign = -1 if key == "objective" and results.lower_is_better else 1
-    is_bounded = key != "objective" or is_fraction(results.objective)
-    expected = apply_gain(getattr(reference, key), gain, sign, is_fraction=is_bounded)[0]
     value, low, high = (format_metric(results.objective, key, item, "+") for item in (gain.value, gain.low, gain.high))
-    return [format_metric(results.objective, key, expected), f"{value} ({low} to {high})"]
+    return [format_metric(results.objective, key, results.expected[key].value), f"{value} ({low} to {high})"]
 
 
 def format_study(results: StudyResults, recipe: RecipeConfig) -> str:
     sections = [format_table(create_results_table(results))]
     if results.constraints:
-        sections.append(format_table(create_constraint_table(results.constraints, is_tuning=True)))
+        sections.append(format_table(create_constraint_table(results.constraints)))
     sections.append(format_table(_create_class_table(results)))
     if results.objective == "class_count":
         sections.append(format_table(_create_count_table(results)))

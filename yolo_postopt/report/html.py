@@ -17,7 +17,6 @@ from yolo_postopt.study.diagnostics.sizes import SizeRecall
 from yolo_postopt.study.diagnostics.sweeps import OBJECTIVE_CONFS, OPERATING_CONFS, Sweeps
 from yolo_postopt.study.objective_names import (
     COUNT_OBJECTIVES,
-    apply_gain,
     describe_objective,
     format_objective,
     is_fraction,
@@ -82,26 +81,23 @@ def _create_heat_map(sweeps: Sweeps, results: StudyResults, median_conf: float) 
 
 def _create_objective_card(results: StudyResults) -> dict[str, str]:
     """Return the objective in its own unit: as expected on new images or, without an estimate, as measured."""
-    name, start, gain = results.objective, results.baseline.objective, results.expected_gain["objective"]
+    name = results.objective
+    start = results.baseline.objective
     title = describe_objective(name, results.is_image_objective).removeprefix("the ")
     title = title[0].upper() + title[1:] + (", %" if is_fraction(name) else "")
     stock = f"stock NMS{' under the constraints' if results.constraints else ''}: {format_objective(name, start)}"
     if not results.conclusion.shows_gain:
         value = format_objective(name, results.tuned.objective)
         return {"title": title, "value": value, "note": f"on the tuning images; {stock}"}
-    sign = -1 if results.lower_is_better else 1
-    value, low, high = (
-        format_objective(name, item) for item in apply_gain(start, gain, sign, is_fraction=is_fraction(name))
-    )
+    expected = results.expected["objective"]
+    value, low, high = (format_objective(name, item) for item in (expected.value, expected.low, expected.high))
     return {"title": title, "value": value, "note": f"on new images; 90% interval {low} to {high}; {stock}"}
 
 
 def _create_constraint_tables(results: StudyResults) -> dict[str, list[list[str]]]:
-    tables = {"Constraints": console.create_constraint_table(results.constraints, is_tuning=True)}
+    tables = {"Constraints": console.create_constraint_table(results.constraints)}
     if holdout := results.holdout:
-        tables[f"Constraints on '{holdout.split}'"] = console.create_constraint_table(
-            holdout.constraints, is_tuning=False
-        )
+        tables[f"Constraints on '{holdout.split}'"] = console.create_constraint_table(holdout.constraints)
     return {title: table for title, table in tables.items() if table}
 
 

@@ -21,9 +21,10 @@ from yolo_postopt.structures.class_map import ClassMap
 from yolo_postopt.study.comparison import CapturedRecipe
 from yolo_postopt.study.config import ObjectiveOptions
 from yolo_postopt.study.constraints import CONSTRAINT_OPTIONS
-from yolo_postopt.study.guarantee import describe_measurements, format_constraint_name
+from yolo_postopt.study.guarantee import describe_measurements, explain_undecided, format_constraint_name
 from yolo_postopt.study.objective_names import OBJECTIVE_OPTIONS, describe_objective, format_objective, get_builtin_name
 from yolo_postopt.study.objectives import Objective, create_objective
+from yolo_postopt.study.outcome import Outcome
 from yolo_postopt.study.results import AcceptanceResult, ConstraintResult
 from yolo_postopt.study.summary import summarize_classes, summarize_evaluation
 from yolo_postopt.utils.errors import PostoptError
@@ -173,6 +174,12 @@ def check_acceptance(
 ) -> AcceptanceResult:
     """`baseline` is Ultralytics' NMS on the same capture."""
     capture, origin, notes = tuned.capture.replace_match_iou(options.match_iou), tuned.recipe.origin, list(notes)
+    undecided = []
+    if capture.count_groups() < STATISTICS.check_min_groups:
+        undecided.append(
+            f"The {len(capture)} images count as {capture.count_groups()} independent ones, and a check needs "
+            f"{STATISTICS.check_min_groups}. Add other scenes, or pass groups=False if the images are independent."
+        )
     capture = ensure_group_count(capture)
     classes = origin.classes if origin and tuned.recipe.input_config.single_cls else capture.classes
     names, record = capture.names, _select_record(origin, options, classes)
@@ -182,16 +189,20 @@ def check_acceptance(
     evaluation = Replay(capture, tuned.sources).evaluate(tuned.recipe)
     reference = Replay(capture, baseline.sources).evaluate(stock or baseline.recipe)
     constraints, reference_constraints = (
-        objective.constraints.compute_upper_bounds(item.thresholded_matches, resamples, names)
+        objective.constraints.test_on_new_images(item.thresholded_matches, resamples, names)
         for item in (evaluation, reference)
     )
     if origin and origin.verdict == "infeasible":  # such a recipe has no margin, so it gets no allowance for noise
-        notes.append("The study could not guarantee the constraints, so they must be reached here as measured.")
-        constraints = [item.model_copy(update={"is_met": item.is_reached}) for item in constraints]
-    failures = [f"A constraint is broken: {_describe_shortfall(item)}." for item in constraints if not item.is_met]
-    failed_classes = [item.class_name for item in constraints if not item.is_met and item.class_name is not None]
-    if undecided := [item for item in constraints if item.is_met and not item.is_reached]:
-        notes.append(f"These images cannot decide: {describe_measurements(undecided)}.")
+        constraints = [
+            item if item.is_reached or item.value is None else item.model_copy(update={"outcome": Outcome.NOT_MET})
+            for item in constraints
+        ]
+    broken = [item for item in constraints if item.outcome is Outcome.NOT_MET]
+    failures = [f"A constraint is broken: {_describe_shortfall(item)}." for item in broken]
+    failed_classes = [item.class_name for item in broken if item.class_name is not None]
+    undecided += [explain_undecided(item) for item in constraints if item.outcome is Outcome.UNDECIDED]
+    if cause := objective.find_missing_negatives(capture):
+        undecided.append(f"The objective is not tested: {cause}.")
     if "objective" not in record.expected:
         notes.append("The recipe records no objective for these options, so it is compared with stock NMS only.")
     class_map, label_counts = ClassMap(names), resamples.ground_truth_counts[0]
@@ -206,8 +217,8 @@ def check_acceptance(
         failures.append(text)
         failed_classes.append(names[class_id])
     return AcceptanceResult(
-        passed=not failures,
         failures=failures,
+        undecided=undecided,
         failed_classes=list(dict.fromkeys(failed_classes)),
         notes=notes,
         image_count=len(capture),

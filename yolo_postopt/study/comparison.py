@@ -18,6 +18,7 @@ from yolo_postopt.study.config import ObjectiveOptions
 from yolo_postopt.study.objectives import create_objective
 from yolo_postopt.study.results import ComparisonRow
 from yolo_postopt.study.selection import ESTIMATED_METRICS
+from yolo_postopt.utils.errors import PostoptError
 
 _CLASS_GAIN_SIGNS = {"map": 1, "precision": 1, "recall": 1, "f1": 1, "count_error": -1}
 
@@ -48,6 +49,8 @@ def compare_recipes(
     """`names` are those of each recipe and of its model. All captures have the same images and classes."""
     first = ensure_group_count(entries[0].capture)
     objective = create_objective(options, first.names, first.counted_ground_truth.classes)
+    if cause := objective.find_missing_negatives(first):
+        raise PostoptError(cause)
     weights = ResamplingWeights.from_bootstrap(first, seed, includes_original=True).weights
 
     def estimate_gain(values: np.ndarray, reference: np.ndarray, sign: int) -> Estimate:
@@ -77,10 +80,10 @@ def compare_recipes(
             "postprocess": recipe_name,
             "model": model_name,
             "gain": {
-                name: estimate_gain(metrics[name], reference[name], objective.sign if name == "objective" else 1)
+                name: estimate_gain(metrics[name], reference[name], objective.get_sign(name))
                 for name in ESTIMATED_METRICS
             },
-            "constraints": objective.constraints.compute_upper_bounds(
+            "constraints": objective.constraints.test_on_new_images(
                 evaluation.thresholded_matches, resamples, first.names
             ),
             "classes": classes,

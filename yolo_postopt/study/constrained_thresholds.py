@@ -1,4 +1,4 @@
-"""Moving an objective's thresholds until the constraints are certified, by fixed-sequence testing.
+"""Moving an objective's thresholds until the constraints are certified.
 
 A class's constraints restrict its threshold to a range. Those on all classes then shift all thresholds together on
 the logit scale, each within its range.
@@ -15,6 +15,7 @@ from yolo_postopt.evaluation.matching import Matches
 from yolo_postopt.evaluation.proportions import Proportion
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.evaluation.statistics import STATISTICS
+from yolo_postopt.study.certification import certify_precision, certify_recall
 from yolo_postopt.study.constraints import Constraint, ConstraintSet
 from yolo_postopt.study.support import THRESHOLD_DECIMALS
 from yolo_postopt.study.thresholds import accumulate_by_key, select_image_rows
@@ -31,6 +32,13 @@ _TOLERANCE = 10.0**-_SHIFT_DECIMALS
 def _find_indices(logits: np.ndarray) -> np.ndarray:
     """Return the index of the highest threshold whose logit is at most `logits`."""
     return (_LOGITS.searchsorted(logits, "right") - 1).clip(_MIN_INDEX)
+
+
+def _find_longest_run(mask: np.ndarray) -> np.ndarray:
+    """Return the longest range of consecutive indices at which `mask` is true."""
+    starts, stops = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).T
+    longest = (stops - starts).argmax()
+    return np.arange(starts[longest], stops[longest])
 
 
 class _Sweep:
@@ -81,20 +89,24 @@ class _Sweep:
 
     def find_certified_range(self, constraints: Sequence[Constraint], significance: float) -> np.ndarray:
         """Return the consecutive indices of `shifts` that pass every test; if there are none, the closest ones."""
-        is_certified, margins = np.ones(len(self.shifts), np.bool_), []
+        is_certified = np.ones(len(self.shifts), np.bool_)
+        is_selectable = is_certified.copy()
+        margins = []
         for constraint in constraints:
             proportion = self.measure_metric(constraint.metric)
-            passes = proportion.exceeds_target(constraint.target, significance)
+            certify = certify_recall if constraint.metric == "recall" else certify_precision
+            passes = certify(proportion, constraint.target, significance)
+            is_certified &= passes
+            # The bound of the selected shift is reported, so it must not reach a target that is not certified.
+            is_selectable &= passes | ~proportion.exceeds_target(constraint.target, significance)
             bounds = proportion.approximate_lower_bound(significance)
             if constraint.metric == "recall":  # a lower threshold is never further from the target
                 bounds = np.maximum.accumulate(bounds) + _TOLERANCE * proportion.value
             margins.append(bounds - constraint.target)
-            # The sequence starts where the evidence is strongest, and stops at the first failure in each direction.
-            start = len(passes) - 1 if constraint.metric == "recall" else margins[-1].argmax()
-            failure_counts = (~passes).cumsum()
-            is_certified &= passes & passes[start] & (failure_counts == failure_counts[start])
-        margin = np.min(margins, axis=0)
-        return (is_certified if is_certified.any() else margin == margin.max()).nonzero()[0]
+        if not is_certified.any():
+            margin = np.where(is_selectable, np.min(margins, axis=0), -np.inf)
+            is_certified = margin == margin.max()
+        return _find_longest_run(is_certified)
 
     def select_shifts(self, indices: np.ndarray, maximized_metric: str | None) -> np.ndarray:
         """Return the lowest shift of `indices`, the selected one and the highest.

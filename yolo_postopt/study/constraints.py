@@ -14,6 +14,7 @@ from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.recipe.origin import Level
 from yolo_postopt.structures.class_map import ClassMap
 from yolo_postopt.study.config import ObjectiveOptions
+from yolo_postopt.study.outcome import Outcome
 from yolo_postopt.study.results import ConstraintResult
 from yolo_postopt.utils.errors import PostoptError
 
@@ -82,31 +83,45 @@ class ConstraintSet:
                 options.setdefault(f"min_{item.metric}", {})[get_key(item.class_id)] = item.target
         return options
 
-    def compute_lower_bounds(
+    def certify_on_tuning_images(
         self, matches: Matches, resamples: ResamplingWeights, names: Sequence[str]
     ) -> list[ConstraintResult]:
-        """A constraint is met if these thresholded `matches` prove it."""
+        """Return the outcomes of thresholded `matches` whose thresholds were solved for these constraints.
+
+        Such a value is optimistic, so one below its target is not met, whatever the noise.
+        """
         results = []
         for constraint, proportion in self._measure_metrics(matches, resamples):
-            bound, missing_counts = float(proportion.compute_lower_bound(self.significance)), {}
+            bound = float(proportion.compute_lower_bound(self.significance))
+            is_refuted = bool(proportion.sample_size and proportion.value < constraint.target)
+            result = self._create_result(constraint, names, proportion, bound, is_refuted=is_refuted)
             if bound < constraint.target < proportion.value:
-                bounds = proportion.scale_sample_size(_IMAGE_FACTORS).compute_lower_bound(self.significance)
-                for factor in _IMAGE_FACTORS[bounds >= constraint.target][:1]:
-                    missing_counts["missing_image_count"] = _round_up((factor - 1) * resamples.image_count)
-                    missing_counts["missing_label_count"] = _round_up((factor - 1) * constraint.count_labels(resamples))
-            results.append(self._create_result(constraint, names, proportion, bound).model_copy(update=missing_counts))
+                missing_counts = _estimate_missing_counts(constraint, proportion, self.significance, resamples)
+                result = result.model_copy(update=missing_counts)
+            results.append(result)
         return results
 
-    def compute_upper_bounds(
+    def test_on_new_images(
         self, matches: Matches, resamples: ResamplingWeights, names: Sequence[str]
     ) -> list[ConstraintResult]:
-        """A constraint is met unless these thresholded `matches` disprove it, or have no box for labeled objects."""
-        significance, results = STATISTICS.check_constraint_rate / max(len(self), 1), []
+        """Return the outcomes of a finished recipe's thresholded `matches`.
+
+        A constraint is not met if its upper bound is below the target, or if labeled objects get no box at all.
+        """
+        significance = STATISTICS.check_constraint_rate / max(len(self), 1)
+        results = []
         for constraint, proportion in self._measure_metrics(matches, resamples):
             has_box = len(matches) if constraint.class_id is None else constraint.class_id in matches.classes
             lacks_detections = constraint.metric == "precision" and not has_box and constraint.count_labels(resamples)
-            bound = 0.0 if lacks_detections else float(proportion.compute_upper_bound(significance))
-            results.append(self._create_result(constraint, names, proportion, bound))
+            bound = float(proportion.compute_lower_bound(significance))
+            upper_bound = 0.0 if lacks_detections else float(proportion.compute_upper_bound(significance))
+            result = self._create_result(
+                constraint, names, proportion, bound, is_refuted=upper_bound < constraint.target
+            )
+            fields: dict[str, Any] = {"upper_bound": upper_bound}
+            if bound < constraint.target < proportion.value:
+                fields |= _estimate_missing_counts(constraint, proportion, significance, resamples)
+            results.append(result.model_copy(update=fields))
         return results
 
     def _measure_metrics(self, matches: Matches, resamples: ResamplingWeights) -> list[tuple[Constraint, Proportion]]:
@@ -124,15 +139,16 @@ class ConstraintSet:
         ]
 
     def _create_result(
-        self, constraint: Constraint, names: Sequence[str], proportion: Proportion, bound: float
+        self, constraint: Constraint, names: Sequence[str], proportion: Proportion, bound: float, *, is_refuted: bool
     ) -> ConstraintResult:
+        outcome = Outcome.MET if bound >= constraint.target else Outcome.UNDECIDED
         return ConstraintResult(
             metric=constraint.metric,
             class_name=None if constraint.class_id is None else names[constraint.class_id],
             level=self.level,
             target=constraint.target,
             bound=bound,
-            is_met=bound >= constraint.target,
+            outcome=Outcome.NOT_MET if is_refuted else outcome,
             value=float(proportion.value) if proportion.sample_size else None,
         )
 
@@ -147,6 +163,21 @@ def validate_constrained_classes(
     for item in ConstraintSet.from_options(options, names, ()).items:
         if item.class_id is not None and classes is not None and item.class_id not in classes:
             raise PostoptError(f"min_{item.metric}= has the class '{names[item.class_id]}', which classes= leaves out")
+
+
+def _estimate_missing_counts(
+    constraint: Constraint, proportion: Proportion, significance: float, resamples: ResamplingWeights
+) -> dict[str, int]:
+    """Return the `missing_*` fields of `ConstraintResult`; none if no realistic number of images would suffice."""
+    bounds = proportion.scale_sample_size(_IMAGE_FACTORS).compute_lower_bound(significance)
+    sufficient_factors = _IMAGE_FACTORS[bounds >= constraint.target]
+    if not len(sufficient_factors):
+        return {}
+    growth = sufficient_factors[0] - 1
+    return {
+        "missing_image_count": _round_up(growth * resamples.image_count),
+        "missing_label_count": _round_up(growth * constraint.count_labels(resamples)),
+    }
 
 
 def _round_up(count: float) -> int:

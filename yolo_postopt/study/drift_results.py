@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from yolo_postopt.study.results import ResultModel
+from yolo_postopt.study.results import CheckResult, ResultModel
 
 
 class DriftStatistic(ResultModel):
@@ -23,12 +23,8 @@ class ImageToLabel(ResultModel):
     reason: str
 
 
-class DriftResult(ResultModel):
+class DriftResult(CheckResult):
     """New images against a recipe's `origin.output`."""
 
-    image_count: int = Field(serialization_alias="images")
-    passed: bool
-    failures: list[str]
-    notes: list[str]
     statistics: list[DriftStatistic]
     images_to_label: list[ImageToLabel]

@@ -1,5 +1,7 @@
 """What to expect of the saved recipe on new images: per class, and as the record that `check` tests."""
 
+from collections.abc import Mapping
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -15,8 +17,9 @@ from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.recipe.origin import ClassExpectation, Origin
 from yolo_postopt.structures.class_map import ClassMap
 from yolo_postopt.study.config import ObjectiveOptions
-from yolo_postopt.study.objective_names import get_builtin_name
+from yolo_postopt.study.objective_names import get_builtin_name, is_fraction
 from yolo_postopt.study.objectives import Objective
+from yolo_postopt.study.results import Metrics
 from yolo_postopt.study.selection import ESTIMATED_METRICS
 from yolo_postopt.utils.selection import select_largest
 
@@ -35,7 +38,9 @@ class Expectation:
     def __init__(
         self, capture: Capture, evaluation: Evaluation, reference: Evaluation, objective: Objective, seed: int
     ) -> None:
-        self._capture, self._reference, self._constraints = capture, reference, objective.constraints
+        self._capture = capture
+        self._reference = reference
+        self._objective = objective
         self._resamples = resamples = ResamplingWeights.from_bootstrap(capture, seed, includes_original=True)
         scores = Scores(evaluation, resamples)
         self._metrics, self._class_metrics = objective.summarize_scores(scores), scores.compute_class_metrics()
@@ -45,6 +50,32 @@ class Expectation:
             for prefix, selected in (("", counts), ("image_", counts.to_decisions()))
             for metric in ("precision", "recall")
         }
+
+    def measure_gain(self) -> dict[str, Estimate]:
+        """Return by metric the gain over `reference` at the saved thresholds, paired by image."""
+        before = self._objective.compute_metrics(self._reference, self._resamples)
+        estimates = {}
+        for name in ESTIMATED_METRICS:
+            gains = self._objective.get_sign(name) * (self._metrics[name] - before[name]) + 0.0
+            variance = gains[1:].var() * STATISTICS.interval_inflation**2
+            estimates[name] = Estimate.from_variance(gains[0], variance, self._capture.count_groups())
+        return estimates
+
+    def estimate_metrics(self, reference: Metrics, gain: Mapping[str, Estimate] | None) -> dict[str, Estimate]:
+        """Return by metric `reference` plus any `gain`, with the interval for a new set of as many images."""
+        estimates = {}
+        for name in ESTIMATED_METRICS:
+            value = getattr(reference, name) + (self._objective.get_sign(name) * gain[name].value if gain else 0.0)
+            # These images and the new ones each have the bootstrap's variance.
+            variance = 2 * self._metrics[name][1:].var() * STATISTICS.interval_inflation**2
+            estimate = Estimate.from_variance(value, variance, self._capture.count_groups())
+            estimates[name] = Estimate(*np.clip(astuple(estimate), *self._get_range(name)).tolist())
+        return estimates
+
+    def _get_range(self, metric: str) -> tuple[float, float]:
+        if metric != "objective" or is_fraction(self._objective.name):
+            return 0, 1
+        return (0 if self._objective.sign < 0 else -np.inf), np.inf
 
     def list_class_estimates(self) -> list[dict[str, Estimate] | None]:
         """Return by metric the interval for a new set of as many images; None for a class without ground truth."""
@@ -61,8 +92,8 @@ class Expectation:
             for class_id, count in enumerate(self._resamples.ground_truth_counts[0])
         ]
 
-    def create_origin(self, config: ObjectiveOptions, **fields: Any) -> Origin:
-        """Return the study's options and the expected metrics, with these further `fields`."""
+    def create_origin(self, config: ObjectiveOptions, estimates: Mapping[str, Estimate], **fields: Any) -> Origin:
+        """Return the study's options and the values of `estimates`, with these further `fields`."""
         resamples, metrics, get_key = self._resamples, self._metrics, ClassMap(self._capture.names).get_key
         reference_f1 = ConfusionCounts.from_matches(
             self._reference.thresholded_matches, resamples
@@ -78,7 +109,7 @@ class Expectation:
             )
             for class_id in class_ids.tolist()
         }
-        expected = {name: _round_values(metrics[name][0], metrics[name][1:].std()) for name in ESTIMATED_METRICS}
+        expected = {name: _round_values(item.value, metrics[name][1:].std()) for name, item in estimates.items()}
         fields |= config.to_objective_settings() | {"objective": get_builtin_name(config.objective)}
-        fields |= self._constraints.to_options(self._capture.names)
+        fields |= self._objective.constraints.to_options(self._capture.names)
         return Origin(expected=expected, expected_classes=classes, classes=self._capture.classes, **fields)

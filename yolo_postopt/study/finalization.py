@@ -98,7 +98,7 @@ class RecipeFinalizer:
             recipe = _record_thresholds(recipe, recipe.trust)
             in_val, in_predict = Replay(capture, sources).match_both_modes(recipe)
         evaluation = Evaluation(in_val, in_predict.apply_thresholds(thresholds))
-        constraints = objective.constraints.replace_hypothesis_count(hypothesis_count).compute_lower_bounds(
+        constraints = objective.constraints.replace_hypothesis_count(hypothesis_count).certify_on_tuning_images(
             out_of_fold.thresholded_matches, self._resamples, capture.names
         )
         metrics = summarize_evaluation(evaluation, capture, objective)

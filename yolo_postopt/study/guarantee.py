@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from yolo_postopt.evaluation.capture import Capture
 from yolo_postopt.evaluation.statistics import STATISTICS
+from yolo_postopt.study.outcome import Outcome
 from yolo_postopt.study.results import ConstraintResult
 
 _MAX_LISTED_CONSTRAINTS, _MAX_NAMED_CLASSES = 6, 20
@@ -94,6 +95,14 @@ def explain_unmet(constraints: Sequence[ConstraintResult]) -> str:
     return _join_phrases(sentences, " ")
 
 
+def explain_undecided(constraint: ConstraintResult) -> str:
+    """Return the sentences for a constraint that new images neither prove nor refute."""
+    text = f"These images cannot decide a constraint: {describe_measurements([constraint])}."
+    if constraint.missing_image_count:
+        text += f" About {constraint.missing_image_count:,} more images like these would prove it."
+    return text
+
+
 def describe_measurements(constraints: Sequence[ConstraintResult]) -> str:
     """Return the values on images that test a finished recipe, each with its relation to the target."""
     phrases = []
@@ -103,7 +112,10 @@ def describe_measurements(constraints: Sequence[ConstraintResult]) -> str:
             phrases.append(f"{format_constraint_name(item)} cannot be measured, as there is no {unit}")
             continue
         phrase = f"{format_constraint_name(item)} is {item.value:.3f}"
-        if item.value < item.target:
-            phrase += f", below the required {item.target:g} {'but within' if item.is_met else 'beyond'} noise"
+        if item.outcome is Outcome.NOT_MET:
+            phrase += f", below the required {item.target:g} beyond noise"
+        elif item.outcome is Outcome.UNDECIDED:
+            relation = "reaches" if item.is_reached else "is below"
+            phrase += f", which {relation} the required {item.target:g}, but within noise"
         phrases.append(phrase)
     return _join_phrases(phrases, "; ")

@@ -48,7 +48,7 @@ def compare_on_holdout(
     is_harmed &= (resamples.effective_counts[0] >= STATISTICS.harm_min_count) & objective.limits_redundancy
     harmed_classes = {capture.names[class_id]: float(losses[0, class_id]) for class_id in is_harmed.nonzero()[0]}
     constraints = (
-        objective.constraints.compute_upper_bounds(evaluation.thresholded_matches, resamples, capture.names)
+        objective.constraints.test_on_new_images(evaluation.thresholded_matches, resamples, capture.names)
         for evaluation in (baseline, tuned)
     )
     return HoldoutEvidence(gain, float(before["objective"][0]), harmed_classes, *constraints)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from yolo_postopt.evaluation.resampling import Estimate
 from yolo_postopt.utils.errors import PostoptError, create_unknown_name_error
 
 OBJECTIVE_OPTIONS = {
@@ -55,12 +54,6 @@ def describe_objective(objective_name: str, is_image_level: bool) -> str:
 def is_fraction(objective_name: str) -> bool:
     """Whether the objective runs from 0 to 1, and is therefore displayed in percentage points."""
     return objective_name in OBJECTIVE_OPTIONS and objective_name not in _QUANTITIES
-
-
-def apply_gain(start: float, gain: Estimate, sign: int, *, is_fraction: bool) -> list[float]:
-    """Return the value after `gain`, then the lower and the upper end of its interval."""
-    values = [start + sign * change for change in (gain.value, *sorted((gain.low, gain.high))[::sign])]
-    return [min(max(value, 0), 1) for value in values] if is_fraction else values
 
 
 def format_objective(objective_name: str, value: float, sign: str = "") -> str:

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from yolo_postopt.evaluation.capture import Capture
 from yolo_postopt.evaluation.counts import ClassCounts, ConfusionCounts, MetricArrays, compute_fbeta
 from yolo_postopt.evaluation.matching import Matches
 from yolo_postopt.evaluation.replay import Evaluation
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.evaluation.scores import Scores
+from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.structures.class_map import ClassMap, look_up_classes
 from yolo_postopt.structures.model_spec import DEFAULT_CONF
 from yolo_postopt.study.config import ObjectiveOptions
@@ -74,6 +76,21 @@ class Objective:
     def ranks_views_by_map(self) -> bool:
         """Whether views are compared by mAP alone. They differ by less than the noise that thresholds add to F1."""
         return "map" in self._metric_names and not self.constraints
+
+    def get_sign(self, metric: str) -> int:
+        """Return the factor that turns a rise of `metric`, which may be `objective`, into a gain."""
+        return self.sign if metric == "objective" else 1
+
+    def find_missing_negatives(self, capture: Capture) -> str | None:
+        """Return why `capture` cannot show this objective's false positives; None if it can."""
+        count = capture.count_background_images()
+        if not self.needs_background or count >= STATISTICS.min_background_images:
+            return None
+        return (
+            f"objective={self.name} with level=image counts a false positive only on an image without labels, and the "
+            f"split has {count} such images, so a box on every image would score best. Add at least "
+            f"{STATISTICS.min_background_images}, in the proportion that production has them, or use level=box"
+        )
 
     def compute_value(self, metrics: MetricArrays, counts: ConfusionCounts) -> np.ndarray:
         """Return the objective per resample."""
@@ -187,6 +204,20 @@ class CostObjective(Objective):
     def favors_recall(self) -> bool:
         """Whether a false negative of any class costs more than a false positive."""
         return bool((self._negative_costs > self._positive_costs).any())
+
+    def find_missing_negatives(self, capture: Capture) -> str | None:
+        if self.needs_background or not self.is_image_level:
+            return super().find_missing_negatives(capture)
+        ground_truth = capture.counted_ground_truth
+        _, classes = np.unique([ground_truth.get_image_indices(), ground_truth.classes], axis=1)
+        image_counts = np.bincount(classes, minlength=1)
+        if (count := len(capture) - image_counts.max()) >= STATISTICS.min_background_images:
+            return None
+        return (
+            f"objective=cost with level=image counts a false '{capture.names[image_counts.argmax()]}' only on an image "
+            f"without that class, and the split has {count} such images, so a box on every image would score best. Add "
+            f"at least {STATISTICS.min_background_images}, or use level=box"
+        )
 
     def compute_value(self, metrics: MetricArrays, counts: ConfusionCounts) -> np.ndarray:
         selected = self._select_counts(counts)

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_serializer
+from pydantic import BaseModel, ConfigDict, Field, computed_field, model_serializer
 
 from yolo_postopt.evaluation.resampling import Estimate
 from yolo_postopt.evaluation.statistics import STATISTICS, StatisticsConfig
 from yolo_postopt.recipe.origin import Level
+from yolo_postopt.study.outcome import Outcome
 
 RESULTS_VERSION = 1
 Verdict = Literal["gain", "uncertain", "none", "infeasible"]
@@ -68,10 +69,15 @@ class ConclusionResult(ResultModel):
 
     heading: str
     text: str
-    exit_status: int
+    outcome: Outcome
     shows_gain: bool
     guarantee: str | None
     trade_offs: str
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def exit_status(self) -> int:
+        return self.outcome.exit_status
 
 
 class ConstraintResult(ResultModel):
@@ -79,7 +85,8 @@ class ConstraintResult(ResultModel):
 
     Attributes:
         class_name: None for all classes together.
-        bound: The lower confidence bound on tuning images; the upper one on images that test a finished recipe.
+        bound: The lower confidence bound. The constraint is met if this reaches `target`.
+        upper_bound: The upper confidence bound, on images that test a finished recipe.
         value: The measured metric; None if there is nothing to measure it on.
         missing_image_count: About how many more images would certify the constraint, if `value` stays the same.
         missing_label_count: The number of the constraint's ground-truth boxes in those images.
@@ -90,10 +97,16 @@ class ConstraintResult(ResultModel):
     level: Level
     target: float
     bound: float
-    is_met: bool = Field(serialization_alias="met")
+    upper_bound: float | None = None
+    outcome: Outcome
     value: float | None
     missing_image_count: int | None = Field(default=None, serialization_alias="more_images")
     missing_label_count: int | None = Field(default=None, serialization_alias="more_labels")
+
+    @computed_field(alias="met")  # type: ignore[prop-decorator]
+    @property
+    def is_met(self) -> bool:
+        return self.outcome is Outcome.MET
 
     @property
     def is_reached(self) -> bool:
@@ -184,6 +197,7 @@ class StudyResults(ResultModel):
     baseline: Metrics
     stock_objective: float = Field(exclude=True)  # with constraints, `baseline.objective` is that of `floor`
     tuned: Metrics
+    expected: dict[str, Estimate]
     expected_gain: dict[str, Estimate]
     padding_gain: dict[str, float | None]
     milliseconds: Timings
@@ -216,14 +230,29 @@ class TrialResult:
     parameters: dict[str, Any]
 
 
-class AcceptanceResult(ResultModel):
-    """`check` with labels. `baseline` is Ultralytics' NMS, at the thresholds of `origin.stock_conf` if any."""
+class CheckResult(ResultModel):
+    """The outcome of `check`. `failures` has a sentence per failed test, and `undecided` per test without evidence."""
 
-    passed: bool
     failures: list[str]
-    failed_classes: list[str]
+    undecided: list[str]
     notes: list[str]
     image_count: int = Field(serialization_alias="images")
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome.NOT_MET if self.failures else Outcome.UNDECIDED if self.undecided else Outcome.MET
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def passed(self) -> bool:
+        return self.outcome is Outcome.MET
+
+
+class AcceptanceResult(CheckResult):
+    """`check` with labels. `baseline` is Ultralytics' NMS, at the thresholds of `origin.stock_conf` if any."""
+
+    failed_classes: list[str]
     background_image_count: int = Field(serialization_alias="background_images")
     objective: str
     level: Level

@@ -91,6 +91,8 @@ def run_study(
 ) -> StudyOutcome:
     """Search, select a trial, finalize it, and decide between it and the baseline."""
     objective = create_objective(config, capture.names, capture.counted_ground_truth.classes)
+    if cause := objective.find_missing_negatives(capture):
+        raise PostoptError(cause)
     group_count, capture = capture.count_groups(), ensure_group_count(capture).replace_match_iou(config.match_iou)
     # The search reads a subset of a large capture; thresholds and metrics come from all of it.
     distinct_images = find_distinct_images(capture)
@@ -98,7 +100,7 @@ def run_study(
     searched = capture if len(searched_images) == len(capture) else capture.select_images(searched_images)
     support = ClassSupport.from_capture(searched)
     view_space, untuned_names = _mark_untuned_classes(view_space, support, capture.names)
-    image_conf = _select_image_conf(config, objective, capture)
+    image_conf = _select_image_conf(config, objective)
     trust = estimate_trust(searched, support, view_space.template.input_config) if objective.fades_thresholds else None
     view_space = replace(view_space, template=view_space.template.replace(trust=trust, image_conf=image_conf or None))
     baseline = view_space.create_baseline()
@@ -111,8 +113,6 @@ def run_study(
     best = selector.best_trial.config
     if not (config.space or config.max_ms or objective.constraints):  # the bounds do not account for this choice
         best = selector.tune_class_ious(best)
-    gain_over_sweep = selector.estimate_gain(_cross_validate_sweep(validator, baseline, selector.count_hypotheses()))
-    gain = gain_over_sweep if objective.constraints else selector.estimate_gain(validator.baseline)
 
     finalizer = RecipeFinalizer(capture, objective, support, baseline, distinct_images)
     alternatives = _finalize_alternatives(finalizer, validator, selector, best, searched_images)
@@ -124,24 +124,42 @@ def run_study(
     match_iou, background_count = capture.protocol.match_iou, capture.count_background_images()
     scope = describe_scope(capture, is_single_class=baseline.input_config.single_cls)
     constraint_evidence = ConstraintEvidence(reference.constraints, tuned.constraints, match_iou, scope)
+    expectation = Expectation(capture, tuned.out_of_fold, reference.out_of_fold, objective, config.seed)
+    # Thresholds that are certified on four folds have wider margins than the saved ones, so they predict nothing.
+    gain = expectation.measure_gain() if objective.constraints else selector.estimate_gain(validator.baseline)
+    expected = expectation.estimate_metrics(reference.metrics, gain)
     evidence = Evidence(
-        objective.name, objective.sign, reference.metrics.objective, gain["objective"], len(capture), group_count,
-        training_image_count,
-        constraint_evidence if objective.constraints else None,
-        holdout.evidence if holdout else None, is_holdout_interrupted, background_count, objective.is_image_level,
-        objective.needs_background, selector.pretrained_credit * best.recipe.has_pretrained_step,
-    )  # fmt: skip
+        objective=objective.name,
+        sign=objective.sign,
+        baseline_value=reference.metrics.objective,
+        gain=gain["objective"],
+        expected=expected["objective"],
+        image_count=len(capture),
+        group_count=group_count,
+        training_image_count=training_image_count,
+        constraints=constraint_evidence if objective.constraints else None,
+        holdout=holdout.evidence if holdout else None,
+        is_holdout_interrupted=is_holdout_interrupted,
+        background_image_count=background_count,
+        is_image_level=objective.is_image_level,
+        pretrained_credit=selector.pretrained_credit * best.recipe.has_pretrained_step,
+    )
     conclusion = create_conclusion(evidence)
+
     saved = reference if conclusion.keeps_baseline else tuned
-    expectation = Expectation(capture, saved.out_of_fold, reference.out_of_fold, objective, config.seed)
+    if conclusion.keeps_baseline:
+        expectation = Expectation(capture, reference.out_of_fold, reference.out_of_fold, objective, config.seed)
+        expected = expectation.estimate_metrics(reference.metrics, None)
     estimates = expectation.list_class_estimates()
     classes = summary.summarize_classes(
         capture, finalizer.baseline.evaluation, saved.evaluation, saved.recipe, estimates
     )
-    sweep = None if objective.constraints else _summarize_sweep(alternatives.sweep, gain_over_sweep)
+    sweep = None
+    if not objective.constraints:
+        sweep = _summarize_sweep(alternatives.sweep, selector.estimate_gain(_cross_validate_sweep(validator, baseline)))
     remarks = []
-    if saved is tuned and not explain_missing_estimate(evidence):
-        remarks += [trade_offs.describe_trade(gain), trade_offs.describe_class_losses(classes)]
+    if saved is not finalizer.baseline and not explain_missing_estimate(evidence):
+        remarks += trade_offs.describe_losses(finalizer.baseline.metrics, saved.metrics, expected, classes)
     if sweep and not explain_missing_estimate(evidence):
         remarks.append(trade_offs.describe_withheld_gain(sweep, image_conf))
     if saved is not finalizer.baseline and image_conf < DEFAULT_CONF:
@@ -170,6 +188,7 @@ def run_study(
         baseline=finalizer.baseline.metrics.model_copy(update={"objective": reference.metrics.objective}),
         stock_objective=finalizer.baseline.metrics.objective,
         tuned=saved.metrics,
+        expected=expected,
         expected_gain=gain,
         padding_gain={"map": summary.compute_padding_gain(selector, best, view_space) if saved is tuned else 0.0},
         milliseconds=Timings(baseline=_time_recipe(reference, capture), tuned=_time_recipe(saved, capture)),
@@ -184,6 +203,7 @@ def run_study(
     stock_thresholds = capture.compile(reference.recipe, Mode.PREDICT).score_thresholds
     origin = expectation.create_origin(
         config,
+        expected,
         images=len(capture),
         verdict=conclusion.verdict,
         stock_conf=stock_thresholds.astype(float).round(THRESHOLD_DECIMALS).tolist() if objective.constraints else None,
@@ -193,12 +213,11 @@ def run_study(
     return StudyOutcome(recipe, saved.sources, results, trials, objective, capture, view_space)
 
 
-def _select_image_conf(config: TuningConfig, objective: Objective, capture: Capture) -> float:
+def _select_image_conf(config: TuningConfig, objective: Objective) -> float:
     """Return the recipe's `image_conf`. By default, it reports boxes only in images where the baseline does."""
     if config.image_conf is not None:
         return config.image_conf
-    tunes_image_decision = objective.needs_background and capture.count_background_images() > 0
-    return 0.0 if objective.asks_for_recall or tunes_image_decision else DEFAULT_CONF
+    return 0.0 if objective.asks_for_recall or objective.needs_background else DEFAULT_CONF
 
 
 def _mark_untuned_classes(
@@ -220,12 +239,10 @@ def _validate_any_allowed(trials: Sequence[Trial], config: TuningConfig, search:
     raise PostoptError(f"none of the {len(trials)} trials satisfies pad= and max_ms= and uses all files; raise trials=")
 
 
-def _cross_validate_sweep(validator: CrossValidator, baseline: Recipe, hypothesis_count: int) -> Evaluation:
+def _cross_validate_sweep(validator: CrossValidator, baseline: Recipe) -> Evaluation:
     """Return the baseline with each image at the thresholds that are solved without its fold."""
     matches = Replay(validator.capture, BASELINE_SOURCES).match(baseline, Mode.PREDICT_CURVE)
-    result = validator.evaluate_matches(
-        baseline, matches, {}, hypothesis_count, validator.objective.to_sweep_objective()
-    )
+    result = validator.evaluate_matches(baseline, matches, {}, 1, validator.objective.to_sweep_objective())
     out_of_fold = validator.get_out_of_fold_evaluation(result)
     return Evaluation(validator.baseline.all_matches, out_of_fold.thresholded_matches)
 
@@ -302,7 +319,7 @@ def _summarize_conclusion(conclusion: Conclusion, evidence: Evidence, remarks: s
     return ConclusionResult(
         heading=conclusion.heading,
         text=f"{conclusion.text} {remarks}".rstrip(),
-        exit_status=conclusion.exit_status,
+        outcome=conclusion.outcome,
         shows_gain=shows_gain,
         guarantee=conclusion.guarantee,
         trade_offs=remarks,

@@ -174,7 +174,7 @@ class TrialSelector:
         for name in ESTIMATED_METRICS:
             gains = np.array([after[config][name] - before[name] for config in configs])
             optimism = (fold_count - 1) * np.mean(gains[:, 1:].diagonal() - gains[:, 1:].mean(axis=1))
-            value = (gains[:, 0].mean() - optimism) * (objective.sign if name == "objective" else 1)
+            value = (gains[:, 0].mean() - optimism) * objective.get_sign(name)
             variances = [
                 np.var(self._get_bootstrap_metrics(config)[name] - bootstrap_before[name]) for config in configs
             ]

@@ -10,23 +10,37 @@ _MAX_LISTED_CLASSES = 3
 _OPPOSITE_METRICS = {"recall": "precision", "precision": "recall"}
 
 
-def describe_trade(gains: Mapping[str, Estimate]) -> str:
+def describe_losses(
+    baseline: Metrics, tuned: Metrics, expected: Mapping[str, Estimate], classes: Sequence[ClassResult]
+) -> list[str]:
+    """Return the sentences, of which any may be empty, on what the recipe loses against stock NMS at its default."""
+    changes = {metric: expected[metric].value - getattr(baseline, metric) for metric in _OPPOSITE_METRICS}
+    return [
+        describe_trade(changes),
+        *(describe_class_losses(classes, metric) for metric in _OPPOSITE_METRICS),
+        describe_redundancy(baseline, tuned, sum(row.ground_truth_count for row in classes)),
+    ]
+
+
+def describe_trade(changes: Mapping[str, float]) -> str:
     """Return a sentence on a large expected loss of recall or precision; empty if there is none."""
-    lost = min(_OPPOSITE_METRICS, key=lambda metric: gains[metric].value)
-    loss = -gains[lost].value
+    lost = min(_OPPOSITE_METRICS, key=changes.__getitem__)
+    loss = -changes[lost]
     if loss < STATISTICS.large_loss:
         return ""
     gained = _OPPOSITE_METRICS[lost]
-    gain = gains[gained].value
+    gain = changes[gained]
     if round(100 * gain) <= 0:
         return f"It gives up {100 * loss:.0f} points of {lost}."
     return f"It trades {100 * loss:.0f} points of {lost} for {100 * gain:.0f} of {gained}."
 
 
-def describe_class_losses(classes: Sequence[ClassResult]) -> str:
-    """Return a sentence on the classes that are expected to lose the most recall; empty if no loss is large."""
+def describe_class_losses(classes: Sequence[ClassResult], metric: str) -> str:
+    """Return a sentence on the classes that are expected to lose the most of `metric`; empty if no loss is large."""
+    if sum(row.ground_truth_count > 0 for row in classes) < 2:
+        return ""
     losses = [
-        (row.baseline.recall - row.expected["recall"].value, row.name)
+        (getattr(row.baseline, metric) - row.expected[metric].value, row.name)
         for row in classes
         if row.expected and row.ground_truth_count >= STATISTICS.rare_class_count
     ]
@@ -35,7 +49,17 @@ def describe_class_losses(classes: Sequence[ClassResult]) -> str:
         for loss, name in sorted(losses, reverse=True)[:_MAX_LISTED_CLASSES]
         if loss >= STATISTICS.large_class_loss
     ]
-    return f"Recall falls by {', '.join(phrases)}." if phrases and len(losses) > 1 else ""
+    return f"{metric.capitalize()} falls by {', '.join(phrases)}." if phrases else ""
+
+
+def describe_redundancy(baseline: Metrics, tuned: Metrics, ground_truth_count: int) -> str:
+    """Return a sentence on a large rise of duplicates or double labels; empty if there is none."""
+    phrases = []
+    for key in ("duplicates", "double_labels"):
+        before, after = getattr(baseline, key), getattr(tuned, key)
+        if after - before >= STATISTICS.large_loss * ground_truth_count:
+            phrases.append(f"{key.replace('_', ' ')} rise from {before:.0f} to {after:.0f}")
+    return f"On the tuning images, {' and '.join(phrases)}." if phrases else ""
 
 
 def describe_alarm_cost(baseline: Metrics, tuned: Metrics, image_count: int) -> str:

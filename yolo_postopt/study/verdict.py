@@ -7,7 +7,8 @@ from yolo_postopt.evaluation.resampling import Estimate
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.study.guarantee import describe_measurements, explain_unmet, format_constraint_name, format_guarantee
 from yolo_postopt.study.holdout import HoldoutEvidence
-from yolo_postopt.study.objective_names import apply_gain, describe_objective, format_objective, is_fraction
+from yolo_postopt.study.objective_names import describe_objective, format_objective
+from yolo_postopt.study.outcome import Outcome
 from yolo_postopt.study.results import ConstraintResult, Verdict
 
 _KEEP_BASELINE, _CHECK_FIRST = "Keep stock NMS", "Check the recipe on other images before you use it"
@@ -23,13 +24,13 @@ class ConstraintEvidence:
     scope: str = ""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Evidence:
     """All that the verdict depends on.
 
     Attributes:
         baseline_value: The objective that `gain` is relative to. A positive `gain` is better, whatever `sign`.
-        needs_background: Whether only images without objects can show the objective's false positives.
+        expected: The tuned recipe's objective on new images.
         pretrained_credit: As in `TrialSelector`; 0 for a recipe without a pretrained step.
     """
 
@@ -37,6 +38,7 @@ class Evidence:
     sign: int
     baseline_value: float
     gain: Estimate
+    expected: Estimate
     image_count: int
     group_count: int
     training_image_count: int
@@ -45,7 +47,6 @@ class Evidence:
     is_holdout_interrupted: bool = False
     background_image_count: int = 0
     is_image_level: bool = False
-    needs_background: bool = False
     pretrained_credit: float = 0.0
 
     @property
@@ -62,10 +63,7 @@ class Conclusion:
     text: str
     keeps_baseline: bool = False
     guarantee: str | None = None
-
-    @property
-    def exit_status(self) -> int:
-        return int(self.verdict == "infeasible")
+    outcome: Outcome = Outcome.MET
 
 
 def create_conclusion(evidence: Evidence) -> Conclusion:
@@ -80,28 +78,31 @@ def create_conclusion(evidence: Evidence) -> Conclusion:
         keeps_baseline = baseline_shortfall <= tuned_shortfall
         closest = constraints.baseline if keeps_baseline else constraints.tuned
         text = (
-            f"No recipe meets the {noun} with 90% confidence. The saved recipe comes closest, and must not be deployed "
-            f"as meeting the {noun}. {explain_unmet(closest)}"
+            f"No recipe meets the {noun} with 90% confidence. The saved recipe comes closest, and runs in val, "
+            f"check and compare only. {explain_unmet(closest)}"
         )
-        return Conclusion("infeasible", _name_unmet(closest), text, keeps_baseline)
+        outcome = Outcome.combine(item.outcome for item in closest)
+        return Conclusion("infeasible", _name_unmet(closest), text, keeps_baseline, outcome=outcome)
     if tuned_shortfall > 0:
         text = f"No tuned recipe meets the {noun}, so the recipe is stock NMS with thresholds that do."
         conclusion = Conclusion("none", _KEEP_BASELINE, text, True)
     elif baseline_shortfall > 0 and conclusion.keeps_baseline:
         text = (
             f"Only the recipe meets the {noun}; stock NMS does not at any threshold. The cost: on new images, "
-            f"{_describe_change(evidence, evidence.gain)}.{_describe_holdout(evidence)}"
+            f"{_describe_expectation(evidence)}.{_describe_holdout(evidence)}"
         )
         conclusion = Conclusion("uncertain", f"Only the tuned recipe meets the {noun}", text)
     remark = ""
     if holdout := evidence.holdout:
         measured = holdout.baseline_constraints if conclusion.keeps_baseline else holdout.tuned_constraints
-        if broken := [item for item in measured if not item.is_met]:
+        if broken := [item for item in measured if item.outcome is Outcome.NOT_MET]:
             text = (
                 f"On the holdout, {describe_measurements(broken)}. Do not deploy the recipe: the tuning split does "
                 "not represent those images."
             )
-            return Conclusion("infeasible", _name_unmet(broken), text, conclusion.keeps_baseline)
+            return Conclusion(
+                "infeasible", _name_unmet(broken), text, conclusion.keeps_baseline, outcome=Outcome.NOT_MET
+            )
         remark = f" On the holdout, {describe_measurements(measured)}."
     if limitation := explain_missing_estimate(evidence):
         guarantee = f"It meets the {noun} on these images only."
@@ -123,7 +124,8 @@ def _name_unmet(constraints: Sequence[ConstraintResult]) -> str:
 
 def _compare_with_baseline(evidence: Evidence) -> Conclusion:
     gain, holdout, limitation = evidence.gain, evidence.holdout, explain_missing_estimate(evidence)
-    expectation, on_holdout = _describe_change(evidence, gain), _describe_holdout(evidence)
+    expectation = _describe_expectation(evidence)
+    on_holdout = _describe_holdout(evidence)
     if gain.value + evidence.pretrained_credit <= 0 or gain.high <= 0:
         reason = limitation or f"With the best tuned recipe, on new images {expectation}."
         start = "Other steps do not help here." if evidence.constraints else "Tuning does not help here."
@@ -137,12 +139,6 @@ def _compare_with_baseline(evidence: Evidence) -> Conclusion:
         return Conclusion("none", _KEEP_BASELINE, text, True)
     if limitation:
         return Conclusion("uncertain", _CHECK_FIRST, limitation + on_holdout)
-    if evidence.needs_background and not evidence.background_image_count:
-        text = (
-            f"On new images, {expectation}, but only if all have an object: without background images, the study "
-            f"cannot count false rejects. Add such images and tune again.{on_holdout}"
-        )
-        return Conclusion("uncertain", _CHECK_FIRST, text)
     if evidence.is_holdout_interrupted:
         return Conclusion("uncertain", _CHECK_FIRST, f"The holdout was interrupted. On new images, {expectation}.")
     if holdout and holdout.harmed_classes:
@@ -190,20 +186,30 @@ def explain_missing_estimate(evidence: Evidence) -> str:
     return ""
 
 
-def _describe_change(evidence: Evidence, gain: Estimate, baseline_value: float | None = None) -> str:
-    """Such as `cost per image falls from 1.96 to about 1.5 (90% interval 1.31 to 1.69)`."""
-    name, start = evidence.objective, evidence.baseline_value if baseline_value is None else baseline_value
-    end, *bounds = apply_gain(start, gain, evidence.sign, is_fraction=is_fraction(name))
-    texts = [format_objective(name, value) for value in (start, end, *bounds)]
-    quantity = describe_objective(name, evidence.is_image_level)
-    if end == start:
-        return f"{quantity} stays at {texts[0]}"
-    verb = "rises" if end > start else "falls"
-    return "{} {} from {} to about {} (90% interval {} to {})".format(quantity, verb, *texts)
+def _describe_change(evidence: Evidence, start: float, end: float, qualifier: str = "") -> str:
+    """Such as `cost per image falls from 1.96 to 1.5`."""
+    quantity = describe_objective(evidence.objective, evidence.is_image_level)
+    start_text, end_text = (format_objective(evidence.objective, value) for value in (start, end))
+    if end_text == start_text:
+        return f"{quantity} stays at {qualifier}{end_text}"
+    return f"{quantity} {'rises' if end > start else 'falls'} from {start_text} to {qualifier}{end_text}"
+
+
+def _describe_gain(evidence: Evidence, gain: Estimate) -> str:
+    value, low, high = (format_objective(evidence.objective, item, "+") for item in (gain.value, gain.low, gain.high))
+    return f"a gain of {value} ({low} to {high})"
+
+
+def _describe_expectation(evidence: Evidence) -> str:
+    expected = evidence.expected
+    change = _describe_change(evidence, evidence.baseline_value, expected.value, "about ")
+    low, high = (format_objective(evidence.objective, value) for value in (expected.low, expected.high))
+    return f"{change} (90% interval {low} to {high}), {_describe_gain(evidence, evidence.gain)}"
 
 
 def _describe_holdout(evidence: Evidence) -> str:
     if (holdout := evidence.holdout) is None:
         return ""
-    change = _describe_change(evidence, holdout.gain["objective"], holdout.baseline_value)
-    return f" On the holdout, {change}."
+    gain = holdout.gain["objective"]
+    change = _describe_change(evidence, holdout.baseline_value, holdout.baseline_value + evidence.sign * gain.value)
+    return f" On the holdout, {change}, {_describe_gain(evidence, gain)}."

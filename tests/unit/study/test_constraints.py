@@ -28,7 +28,7 @@ def solve_thresholds(capture=TUNING_CAPTURE, maximized_metric=None, **options):
     return (
         table,
         shortfall,
-        lambda table: constraints.compute_lower_bounds(matches.apply_thresholds(table), resamples, capture.names),
+        lambda table: constraints.certify_on_tuning_images(matches.apply_thresholds(table), resamples, capture.names),
     )
 
 

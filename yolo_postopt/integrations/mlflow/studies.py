@@ -29,7 +29,7 @@ from yolo_postopt.utils.yaml_io import format_yaml
 
 MAX_CHILD_RUNS = 10
 _ARTIFACTS = (RECIPE_FILE, "results.json", "trials.csv", "report.html")
-_METRIC_SECTIONS = ("baseline", "tuned", "expected_gain", "padding_gain", "milliseconds")
+_METRIC_SECTIONS = ("baseline", "tuned", "expected", "expected_gain", "padding_gain", "milliseconds")
 
 
 def _select_best_trials(trials: Sequence[dict[str, str]], selected_number: int) -> list[dict[str, str]]:
