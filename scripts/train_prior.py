@@ -22,11 +22,11 @@ from scipy.special import expit, logit
 
 from yolo_postopt import Recipe
 from yolo_postopt.evaluation.capture import Capture
-from yolo_postopt.evaluation.overlaps import DEFAULT_MATCH_IOU
 from yolo_postopt.evaluation.protocols import BoxProtocol
 from yolo_postopt.inference.plan import Mode
 from yolo_postopt.inference.postprocessor import run_plan, run_steps
 from yolo_postopt.ops.refinement import Prior, select_boxes
+from yolo_postopt.recipe.counting import DEFAULT_MATCH_IOU
 from yolo_postopt.steps.refine import PRIOR_DIRECTORY, PRIOR_NMS_IOU
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.study.estimators.refiner_training import (

@@ -9,6 +9,7 @@ from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.plan import Mode, compile_recipe
 from yolo_postopt.options import ApplyOptions
+from yolo_postopt.recipe.guarantee import validate_deployable, warn_about_void_guarantee
 from yolo_postopt.structures.model_spec import NO_MIN_SCORE
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import create_output_directory, write_atomically
@@ -28,6 +29,8 @@ def apply(options: ApplyOptions) -> Path:
         PostoptError: If a file or the recipe is invalid, or if `output` exists.
     """
     recipe, paths = Recipe.load(options.postprocess), list(map(Path, parse_path_list(options.predictions)))
+    validate_deployable(recipe)
+    warn_about_void_guarantee(recipe, {"conf": options.conf, "max_det": options.max_det})
     files = CocoFiles.read(paths, Path(options.labels))
     for source, path in enumerate(paths):
         validate_box_format(files.capture, source, str(path))

@@ -8,11 +8,13 @@ from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.integrations.mlflow.runs import log_check
 from yolo_postopt.integrations.ultralytics.settings import is_mlflow_enabled
 from yolo_postopt.options import CheckOptions
+from yolo_postopt.recipe.counting import CountingRules
 from yolo_postopt.report.acceptance import format_acceptance
 from yolo_postopt.report.drift import format_drift
 from yolo_postopt.report.writers import write_json
-from yolo_postopt.study.acceptance import check_acceptance, resolve_objective_options
+from yolo_postopt.study.acceptance import check_acceptance
 from yolo_postopt.study.objectives import create_objective
+from yolo_postopt.study.outcome import Outcome
 from yolo_postopt.study.results import RESULTS_VERSION
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import create_output_directory
@@ -34,8 +36,13 @@ class Check:
     results: dict[str, Any]
 
     @property
+    def outcome(self) -> str:
+        """`met`, `not_met`, or `undecided` if the images are too little evidence for either."""
+        return self.results["outcome"]
+
+    @property
     def passed(self) -> bool:
-        """Whether no test has failed. This is also the truth value of the object."""
+        """Whether `outcome` is `met`. This is also the truth value of the object."""
         return self.results["passed"]
 
     @property
@@ -45,8 +52,8 @@ class Check:
 
     @property
     def exit_status(self) -> int:
-        """The command's exit status: 0 if passed, else 1."""
-        return int(not self.passed)
+        """The command's exit status: 0 for `met`, 1 for `not_met`, and 3 for `undecided`."""
+        return Outcome(self.outcome).exit_status
 
     def __bool__(self) -> bool:
         return self.passed
@@ -66,8 +73,8 @@ def check(options: CheckOptions) -> Check:
     from yolo_postopt.integrations.ultralytics.loading import load_model
     from yolo_postopt.integrations.ultralytics.origin import has_other_weights
 
-    if recipe.origin and recipe.origin.classes is not None:
-        arguments.setdefault("classes", list(recipe.origin.classes))
+    rules = CountingRules.from_recipes([recipe], options.match_iou, options.classes)
+    arguments |= rules.to_arguments()
     if len(parse_path_list(options.model)) > 1:
         raise PostoptError("check takes one model; an ensemble's other members are named in its recipe")
     model = load_model(options.model, options.task)
@@ -76,8 +83,10 @@ def check(options: CheckOptions) -> Check:
     settings = {"model": model.model_name, "postprocess": name, **arguments}
     with create_output_directory(options.project, options.name or "check", options.exist_ok) as directory:
         (directory / "check.json").unlink(missing_ok=True)  # an earlier pass must not outlive an error
-        run_check = _check_source if options.data is None else _check_data
-        results, table, further_settings = run_check(model, recipe, options, arguments)
+        if options.data is None:
+            results, table, further_settings = _check_source(model, recipe, options, arguments)
+        else:
+            results, table, further_settings = _check_data(model, recipe, options, arguments, rules)
         settings |= further_settings
         results = {"version": RESULTS_VERSION, **results, "other_weights": are_weights_changed, "settings": settings}
         text = write_json(directory / "check.json", results)
@@ -88,7 +97,8 @@ def check(options: CheckOptions) -> Check:
     if outcome.passed:
         LOGGER.info(f"The check passed. Saved to {directory}")
     else:
-        LOGGER.error("\n".join([f"The check failed. Saved to {directory}", *outcome.failures]))
+        summary = "The check failed" if outcome.failures else "The check has too little evidence to pass or fail"
+        LOGGER.error("\n".join([f"{summary}. Saved to {directory}", *outcome.failures, *results["undecided"]]))
     return outcome
 
 
@@ -103,10 +113,14 @@ def _check_source(model: Any, recipe: Recipe, options: CheckOptions, arguments: 
     return result.to_dict(), format_drift(result), {"source": str(options.source)}
 
 
-def _check_data(model: Any, recipe: Recipe, options: CheckOptions, arguments: dict[str, Any]) -> _CheckOutput:
+def _check_data(
+    model: Any, recipe: Recipe, options: CheckOptions, arguments: dict[str, Any], rules: CountingRules
+) -> _CheckOutput:
     from yolo_postopt.sources.recipes import RecipeCaptureSource
 
-    objective_options = resolve_objective_options(options, recipe.origin)
+    if options.objective is None and rules.objective_options.get("objective") == "custom":
+        raise PostoptError("the recipe was tuned for a Python function, which it cannot hold: pass objective=")
+    objective_options = options.inherit_rules(rules)
     source = RecipeCaptureSource(model, options.data, [recipe], options, objective_options, arguments)
     create_objective(objective_options, source.names)  # rejects an unknown class before the capture
     source.add_baseline()

@@ -32,7 +32,8 @@ yolo-postopt COMMAND --help lists a command's options.
 postprocess= is a recipe file, an MLflow runs:/ or models:/ URI, `tune`, or a preset:
   auto  nms  soft-nms  soft-nms-linear  diou-nms  wbf  inter-class  tta-wbf  tta-average
 
-Exit status: 0 for success, 1 for an unmet constraint or a failed check, 2 for bad input.
+Exit status: 0 for success, 1 for an unmet constraint or a failed check, 2 for bad input,
+and 3 for too little evidence to decide.
 """
 
 # By command, the module with the function of the same name.
@@ -94,16 +95,16 @@ def _run_yolo(words: list[str]) -> int:
         study_options.pop("static", None)
     elif "static" in study_options:
         raise PostoptError("static= is an option of export with postprocess=")
+    is_logged = "postprocess" in extra_arguments and {"val", "mode=val"} & set(words)
     # Validate them before a model is loaded.
     if is_study_request(extra_arguments.get("postprocess")):
         StudyOptions.parse(study_options)
-    elif study_options:
-        raise PostoptError(f"{next(iter(study_options))}= is an option of postprocess=tune")
+    elif misplaced_names := [name for name in study_options if not (name == "mlflow" and is_logged)]:
+        raise PostoptError(f"{misplaced_names[0]}= is an option of postprocess=tune")
     elif extra_arguments:
         Recipe.load(extra_arguments["postprocess"])
     plugin.register()
     parsed = dict(parse_word(word) for word in words if word.partition("=")[2])
-    is_logged = "postprocess" in extra_arguments and {"val", "mode=val"} & set(words)
     with _prepare_logging(extra_arguments) if is_logged else nullcontext():
         return run_yolo([word for word in words if word not in extra_words], parsed, extra_arguments)
 

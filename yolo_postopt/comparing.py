@@ -7,6 +7,7 @@ from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.integrations.mlflow.runs import log_comparison
 from yolo_postopt.integrations.ultralytics.settings import is_mlflow_enabled
 from yolo_postopt.options import CompareOptions
+from yolo_postopt.recipe.counting import CountingRules
 from yolo_postopt.report.comparison import format_comparison
 from yolo_postopt.report.writers import write_json
 from yolo_postopt.study.comparison import compare_recipes
@@ -37,15 +38,20 @@ def compare(options: CompareOptions) -> list[dict[str, Any]]:
 
     models, entries = _pair_models(parse_path_list(options.model), parse_path_list(options.postprocess))
     recipes, rows_by_model = list(map(load_recipe, entries)), dict[Any, list[int]]()
+    rules = CountingRules.from_recipes(recipes, options.match_iou, options.classes)
+    arguments |= rules.to_arguments()
+    objective_options = options.inherit_rules(rules)
     for row, model in enumerate(models):
         rows_by_model.setdefault(model, []).append(row)
     sources = {
-        model: RecipeCaptureSource(model, options.data, [recipes[row] for row in rows], options, options, arguments)
+        model: RecipeCaptureSource(
+            model, options.data, [recipes[row] for row in rows], options, objective_options, arguments
+        )
         for model, rows in rows_by_model.items()
     }
     first = sources[models[0]]
     _validate_comparable(list(sources.values()))
-    objective_name = create_objective(options, first.names).name
+    objective_name = create_objective(objective_options, first.names).name
     names = [f"recipe {index}" if isinstance(entry, Recipe) else str(entry) for index, entry in enumerate(entries, 1)]
     model_names = [sources[model].settings["model"] for model in models]
     for recipe, model, model_name in zip(recipes, models, model_names, strict=True):
@@ -55,17 +61,17 @@ def compare(options: CompareOptions) -> list[dict[str, Any]]:
         rows = compare_recipes(
             [next(captured[model]) for model in models],
             list(zip(names, model_names, strict=True)),
-            options,
+            objective_options,
             options.seed,
         )
-        settings = first.settings | options.to_objective_settings()
+        settings = first.settings | objective_options.to_objective_settings()
         settings |= {"split": options.split, "seed": options.seed, "postprocess": ",".join(names)}
         settings |= {"model": ",".join(model_names)} if len(sources) > 1 else {}
         stored_rows, image_count = [row.to_dict() for row in rows], len(first.split.files)
         text = write_json(
             directory / "compare.json", {"settings": settings, "images": image_count, "rows": stored_rows}
         )
-        LOGGER.info(f"\n{(table := format_comparison(rows, objective_name, options.level or 'box'))}")
+        LOGGER.info(f"\n{(table := format_comparison(rows, objective_name, objective_options.level or 'box'))}")
         if first.training_image_count:
             LOGGER.warning(f"{first.training_image_count} of the {image_count} images are in the training set.")
         if any(recipe.is_tuned for recipe in recipes):

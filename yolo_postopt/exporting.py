@@ -53,21 +53,41 @@ def export_model(model: Any, recipe: Recipe, explicit: Mapping[str, Any]) -> str
         reference = ReferencePredictor(model, recipe, explicit, is_static=is_static)
     files = export_check.list_check_files(data, arguments.split) if data else None
 
+    client_arguments = reference.list_client_arguments()
+    # A client is assumed to raise its limit only if the caller has chosen that limit.
+    checked_arguments = {key: value for key, value in client_arguments.items() if key != "max_det" or key in explicit}
+
     def check_export(path: Path) -> None:
         is_reduced = arguments.quantize == 16 or export_format == STATIC_FORMAT or reference.device.type != "cpu"
         tolerance = REDUCED_PRECISION if is_reduced else FULL_PRECISION
         with disable_analytics():
-            agreement = export_check.compare_export(path, reference, files, tolerance, batch_size)
+            agreement = export_check.compare_export(
+                path,
+                reference,
+                files=files,
+                tolerance=tolerance,
+                batch_size=batch_size,
+                client_arguments=checked_arguments,
+            )
         summary = _format_agreement(agreement, f"split '{arguments.split}'" if data else "sample images")
         if not agreement.is_sufficient:
             hint = _explain_difference(reference.spec, tune_command)
+            if checked_arguments != client_arguments:
+                limit = client_arguments["max_det"]
+                hint += f" A client reports fewer boxes by default; pass max_det={limit} both here and to the client."
             raise CheckError(f"the export differs from predict, so it was not saved. {summary}{hint}")
         LOGGER.info(summary if data else f"{summary} data= checks it on your own images.")
         if not agreement.box_count:
             LOGGER.warning("No box was found, so no box was compared. Pass data= with images that have objects.")
 
     path = run_exporter(reference, explicit, check_export)
-    _log_caveats(path, recipe, reference.spec, tune_command)
+    if client_arguments:
+        values = {key: str(value).replace(" ", "") for key, value in client_arguments.items()}
+        command = format_command("yolo predict", model=path, **values)
+        LOGGER.warning(f"A client needs these arguments to report all of the recipe's boxes: {command}")
+    if export_format == "onnx" and not is_static:
+        LOGGER.info("OpenCV's dnn refuses this file, as it cannot run its loops. Export with static=True for OpenCV.")
+    _log_caveats(recipe, reference.spec, tune_command)
     return path
 
 
@@ -103,11 +123,12 @@ def _explain_difference(spec: GraphSpec, tune_command: str) -> str:
     )
 
 
-def _log_caveats(path: str, recipe: Recipe, spec: GraphSpec, tune_command: str) -> None:
+def _log_caveats(recipe: Recipe, spec: GraphSpec, tune_command: str) -> None:
     """Name what the check cannot show: how a client, or the export's input, departs from what the study measured."""
-    if spec.plan.score_thresholds.min() < DEFAULT_CONF:  # Ultralytics applies its own `conf` to any export
-        command = format_command("yolo predict", model=path, conf=0)
-        LOGGER.info(f"The recipe has a threshold below {DEFAULT_CONF}, so let your client filter nothing: {command}")
+    if spec.raises_scores:
+        LOGGER.info(
+            f"Scores under {DEFAULT_CONF} are raised just above it, so that a client's usual filter keeps them."
+        )
     config, has_fixed_shape = recipe.input_config, spec.pads_input or not spec.is_dynamic
     if recipe.is_tuned and config.rect and config.export_imgsz is None and has_fixed_shape:
         LOGGER.info(

@@ -1,5 +1,5 @@
-"""Imported by `yolo_postopt_hook.pth`, only when the program is `yolo` and an argument names `postprocess`
-or `resume`.
+"""Imported by `yolo_postopt_hook.pth`, only when the program is `yolo` or `python -m ultralytics`, and an
+argument names `postprocess`, `resume` or `cfg`.
 
 Python is still starting then, and other packages may not be on its path yet. So this only arranges that, once
 the program imports Ultralytics' entry point, that entry point is wrapped.
@@ -24,12 +24,12 @@ class _EntryPointFinder:
             original_entrypoint = module.entrypoint
 
             def entrypoint() -> None:
-                from yolo_postopt.integrations.ultralytics.checkpoints import has_training_state
+                from yolo_postopt.integrations.ultralytics.checkpoints import may_resume_with_recipe
 
                 module.entrypoint = original_entrypoint  # type: ignore[attr-defined]
                 words = [word.lstrip("-").partition("=") for word in module.merge_equals_args(sys.argv[1:])]
-                checkpoints = (value for key, _, value in words if key in ("model", "resume"))
-                if not (any(key.startswith("postprocess") for key, _, _ in words) or has_training_state(checkpoints)):
+                arguments = {key: value.removesuffix(",") for key, _, value in words}
+                if not (any(key.startswith("postprocess") for key in arguments) or may_resume_with_recipe(arguments)):
                     original_entrypoint()
                     return
                 from yolo_postopt.cli import main

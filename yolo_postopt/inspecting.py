@@ -5,16 +5,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from yolo_postopt.evaluation.label_files import read_label_file
 from yolo_postopt.evaluation.tracing import Trace
 from yolo_postopt.inference.decoding import decode_outputs
 from yolo_postopt.inference.plan import Mode, Plan, compile_recipe
 from yolo_postopt.integrations.ultralytics.versions import require_ultralytics
 from yolo_postopt.options import InspectOptions
+from yolo_postopt.recipe.counting import CountingRules
 from yolo_postopt.report.console import format_threshold_range
 from yolo_postopt.report.drawing import Panel, draw_panels
 from yolo_postopt.report.overlays import create_error_overlays, create_neutral_overlays, format_role_counts
 from yolo_postopt.report.writers import create_misses_row, write_misses
+from yolo_postopt.structures.class_map import ClassMap
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import PathLike, create_output_directory, name_path_in_errors
 from yolo_postopt.utils.logging import LOGGER
@@ -22,6 +26,7 @@ from yolo_postopt.utils.options import accept_options
 
 with require_ultralytics():
     from yolo_postopt.integrations.ultralytics import images, loading, origin
+    from yolo_postopt.integrations.ultralytics.compatibility import get_box_protocol
     from yolo_postopt.integrations.ultralytics.runner import MultiViewRunner
 
 
@@ -35,7 +40,11 @@ class _Inspector:
             model, loaded_recipe.replace_conf(options.conf), arguments
         )
         spec = self._adapter.create_model_spec(recipe)
-        self._plan, self._names = compile_recipe(recipe, spec, Mode.INSPECT, max_det=options.max_det), spec.names or ()
+        self._names = spec.names or ()
+        rules = CountingRules.from_recipes([loaded_recipe], options.match_iou, options.classes)
+        classes = None if rules.classes is None else tuple(ClassMap(self._names).resolve_selection(rules.classes))
+        self._plan = compile_recipe(recipe, spec, Mode.INSPECT, classes=classes, max_det=options.max_det)
+        self._protocol = replace(get_box_protocol(self._adapter.output_spec.task), match_iou=rules.match_iou)
         self._runner = MultiViewRunner(self._adapter, recipe.resolve_views())
         origin.warn_about_other_weights(loaded_recipe, model, model.model_name)
 
@@ -46,13 +55,15 @@ class _Inspector:
         pixels = image if self._adapter.channels == 3 else images.read_model_input(file, self._adapter.channels)
         candidate_filter, names = self._plan.candidate_filter, self._names
         candidates = decode_outputs(self._runner.run([pixels], candidate_filter.min_score), candidate_filter)
-        trace, rows = Trace(self._plan, candidates, names), []
+        trace, rows = Trace(self._plan, candidates, names, self._protocol), []
         panels = _create_panels(trace, self._plan)
         summary = f"{file.name}: " + ", ".join(f"{stage.name} {len(stage.detections)}" for stage in trace.stages)
         if label_file:
             ground_truth = read_label_file(
                 label_file, candidates.image_sizes[0], self._adapter.output_spec.task, len(names)
             )
+            if self._plan.classes is not None:
+                ground_truth = ground_truth.filter(np.isin(ground_truth.classes, self._plan.classes))
             errors, false_negatives = trace.analyze_errors(ground_truth)
             overlays = create_error_overlays(errors, 0)
             panels[-1] = replace(panels[-1], note=format_role_counts(overlays), overlays=overlays)

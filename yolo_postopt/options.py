@@ -11,7 +11,7 @@ from typing_extensions import Doc
 
 from yolo_postopt.inference.deployment import RecipeSource
 from yolo_postopt.integrations.ultralytics.versions import require_ultralytics
-from yolo_postopt.study.config import ObjectiveName, ObjectiveOptions, SplitOptions, TuningConfig
+from yolo_postopt.study.config import MatchIou, ObjectiveName, ObjectiveOptions, SplitOptions, TuningConfig
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import PathLike
 from yolo_postopt.utils.options import Options
@@ -54,7 +54,11 @@ class NetworkOptions(Options):
     _: KW_ONLY
     imgsz: Annotated[int | Sequence[int] | None, _FORWARDED, Doc("The input size, by default the model's.")] = None
     device: Annotated[Any, _FORWARDED, Doc("The device of the network, such as cpu or 0.")] = None
-    quantize: Annotated[int | str | None, _FORWARDED, Doc("16 for half precision.")] = None
+    quantize: Annotated[
+        int | str | None,
+        _FORWARDED,
+        Doc("16 for half precision on a GPU. A precision that the model does not run at is refused."),
+    ] = None
     dnn: Annotated[bool | None, _FORWARDED, Doc("Whether to run an ONNX model with OpenCV.")] = None
     nms: Annotated[bool | None, _FORWARDED, Doc("False selects the NMS-free head of a model that has one.")] = None
     task: Annotated[str | None, _FORWARDED, Doc("The task of an export without metadata.")] = None
@@ -159,7 +163,20 @@ class TuneOptions(StudyOptions):
     ] = None
 
 
-class CompareOptions(ObjectiveOptions, SplitOptions, OutputOptions, LoggingOptions, CaptureOptions):
+class InheritedObjectiveOptions(ObjectiveOptions):
+    """They are validated together with those that the recipes record."""
+
+    _: KW_ONLY
+    objective: Annotated[
+        ObjectiveName | None,
+        Doc("As for tune. This, its options, the constraints, match_iou and classes are by default the recipe's."),
+    ] = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        pass
+
+
+class CompareOptions(InheritedObjectiveOptions, SplitOptions, OutputOptions, LoggingOptions, CaptureOptions):
     model: Annotated[Any, Doc("A model file or an Ultralytics model; or one per recipe, as a list or as a,b.")]
     data: Annotated[PathLike, _UNVALIDATED, Doc("The data YAML, as for yolo val.")]
     postprocess: Annotated[
@@ -169,7 +186,7 @@ class CompareOptions(ObjectiveOptions, SplitOptions, OutputOptions, LoggingOptio
     ]
 
 
-class CheckOptions(ObjectiveOptions, SplitOptions, OutputOptions, LoggingOptions, CaptureOptions):
+class CheckOptions(InheritedObjectiveOptions, SplitOptions, OutputOptions, LoggingOptions, CaptureOptions):
     model: Annotated[Any, Doc("A model file or an Ultralytics model.")]
     postprocess: _Recipe
     _: KW_ONLY
@@ -177,9 +194,6 @@ class CheckOptions(ObjectiveOptions, SplitOptions, OutputOptions, LoggingOptions
     source: Annotated[
         PathLike | None, _UNVALIDATED, Doc("In place of data: a directory of images or a video, without labels.")
     ] = None
-    objective: Annotated[
-        ObjectiveName | None, Doc("As for tune. This, its options and the constraints are by default the recipe's.")
-    ] = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         if (self.data is None) == (self.source is None):
@@ -203,6 +217,12 @@ class InspectOptions(OutputOptions, NetworkOptions):
     ] = None
     _: KW_ONLY
     conf: Annotated[Fraction | None, Doc("One threshold in place of the recipe's.")] = None
+    match_iou: Annotated[
+        MatchIou | None, Doc("The overlap with a label that makes a box correct, by default the recipe's or 0.5.")
+    ] = None
+    classes: Annotated[
+        int | str | Sequence[int | str] | None, _FORWARDED, Doc("The classes, by id or name; by default the recipe's.")
+    ] = None
     iou: Annotated[float | None, _FORWARDED, Doc("The IoU threshold, for a preset of one step.")] = None
     agnostic_nms: Annotated[bool | None, _FORWARDED, Doc("Whether a preset of one step ignores classes.")] = None
 

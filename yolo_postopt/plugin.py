@@ -10,7 +10,6 @@ from yolo_postopt.integrations.ultralytics.versions import require_ultralytics
 from yolo_postopt.recipe.views import InputConfig
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.logging import LOGGER
-from yolo_postopt.utils.redaction import redact_credentials
 
 with require_ultralytics():
     from yolo_postopt.integrations.ultralytics import calls, command_line, patching, training
@@ -21,7 +20,7 @@ with require_ultralytics():
         predictor,
         validator,
     )
-    from yolo_postopt.integrations.ultralytics.origin import load_recipe
+    from yolo_postopt.integrations.ultralytics.origin import drop_origin, load_recipe
 
 __all__ = ["list_study_keywords", "predictor", "register", "tune_callback", "validator"]
 
@@ -67,7 +66,7 @@ def _tune_after_training(options: Mapping[str, Any], trainer: Any) -> None:
 
         command_line.set_exit_status(tune(**training.get_study_arguments(trainer) | dict(options)).exit_status)
     except Exception as error:
-        LOGGER.warning(redact_credentials(f"yolo-postopt: the study failed, and the training is not affected: {error}"))
+        LOGGER.warning(f"yolo-postopt: the study failed, and the training is not affected: {error}")
 
 
 def _validate_study_classes(options: Mapping[str, Any], trainer: Any) -> None:
@@ -143,6 +142,10 @@ def _run_val(model: Any, method: _Method, postprocess: Any, kwargs: dict[str, An
     if patching.is_study_request(postprocess):
         options = _pop_study_options(kwargs)
         study = _tune_before_val(model, kwargs, options)
+    elif "mlflow" in kwargs:
+        from yolo_postopt.options import LoggingOptions
+
+        options = vars(LoggingOptions.parse({"mlflow": kwargs.pop("mlflow")}))
     recipe, explicit = (
         study.recipe if study else load_recipe(postprocess),
         _get_explicit_arguments(model, kwargs, is_val=True),
@@ -160,7 +163,7 @@ def _run_val(model: Any, method: _Method, postprocess: Any, kwargs: dict[str, An
 
 
 def _run_train(model: Any, method: _Method, postprocess: Any, kwargs: dict[str, Any]) -> Any:
-    from yolo_postopt.integrations.mlflow.store import disable_telemetry
+    from yolo_postopt.integrations.mlflow.store import disable_telemetry, hide_run_links
 
     previous_state = training.read_state(model, kwargs.get("resume"))
     postprocess = previous_state.get("postprocess") if postprocess is None else postprocess
@@ -179,7 +182,10 @@ def _run_train(model: Any, method: _Method, postprocess: Any, kwargs: dict[str, 
         state, callbacks = {"postprocess": "tune", **options}, [("on_train_end", tune_callback(**options))]
         callbacks.append(("on_pretrain_routine_end", functools.partial(_validate_study_classes, options)))
     else:
-        state, arguments = {"postprocess": Recipe.load(postprocess)}, command_line.drop_implicit_arguments(kwargs)
+        state, arguments = (
+            {"postprocess": drop_origin(Recipe.load(postprocess))},
+            command_line.drop_implicit_arguments(kwargs),
+        )
         callbacks = [
             ("on_pretrain_routine_end", functools.partial(training.replace_validator, state["postprocess"], arguments))
         ]
@@ -187,7 +193,8 @@ def _run_train(model: Any, method: _Method, postprocess: Any, kwargs: dict[str, 
     for event, callback in callbacks:
         model.callbacks[event].insert(0, callback)  # before Ultralytics' own, which closes the training's MLflow run
     try:
-        return method(model, **kwargs)
+        with hide_run_links():
+            return method(model, **kwargs)
     finally:
         for event, callback in callbacks:
             model.callbacks[event].remove(callback)

@@ -26,7 +26,7 @@ from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import create_output_directory, write_atomically
 from yolo_postopt.utils.logging import LOGGER
 from yolo_postopt.utils.options import accept_options
-from yolo_postopt.utils.redaction import redact_credentials
+from yolo_postopt.utils.redaction import redact_credentials, redact_values
 from yolo_postopt.utils.shell import format_command
 from yolo_postopt.utils.validation import parse_path_list
 
@@ -58,8 +58,13 @@ class Study:
         return self.results["tuned"]
 
     @property
+    def expected(self) -> dict[str, dict[str, float]]:
+        """By metric, what to expect of the recipe on new images: `value`, and `low` and `high` of its 90% interval."""
+        return self.results["expected"]
+
+    @property
     def expected_gain(self) -> dict[str, dict[str, float]]:
-        """By metric, the cross-validated gain over stock NMS: `value`, and `low` and `high` of its 90% interval."""
+        """By metric, the expected gain over stock NMS: `value`, and `low` and `high` of its 90% interval."""
         return self.results["expected_gain"]
 
     @property
@@ -69,7 +74,7 @@ class Study:
 
     @property
     def exit_status(self) -> int:
-        """The command's exit status: 1 for an unmet constraint, else 0."""
+        """The command's exit status: 1 for an unmet constraint, 3 for one with too little evidence, else 0."""
         return self.results["conclusion"]["exit_status"]
 
 
@@ -104,7 +109,7 @@ def tune(options: TuneOptions) -> Study:
         if bundle or is_mlflow_enabled(options.mlflow):
             _log_study(directory, bundle, options)
     results = outcome.results
-    next_step = "" if results.conclusion.exit_status else f" Next:\n  {results.command}"
+    next_step = f" Next:\n  {results.command}" if results.command else ""
     closing_text = f"{results.conclusion.heading}. {results.conclusion.trade_offs}".rstrip()
     LOGGER.info(f"Saved to {directory}. {closing_text}{next_step}")
     return Study(outcome.recipe, directory.resolve(), results.to_dict())
@@ -141,14 +146,15 @@ def _add_provenance(
     outcome: StudyOutcome, source: CaptureSource, study_settings: Mapping[str, Any], directory: Path
 ) -> StudyOutcome:
     settings = {**source.settings, **study_settings}
-    provenance = {
-        "command": redact_credentials(source.format_next_command(directory / "recipe.yaml")),
-        "settings": {
-            key: redact_credentials(value) if isinstance(value, str) else value for key, value in settings.items()
-        },
+    command = source.format_next_command(directory / "recipe.yaml") if outcome.recipe.is_deployable else ""
+    provenance: dict[str, Any] = {
+        "command": redact_credentials(command),
+        "settings": redact_values(settings),
         "fingerprints": {key: source.identity[key] for key in ("model", "data")},
         "versions": get_library_versions(),
     }
+    if holdout := outcome.results.holdout:
+        provenance["holdout"] = holdout.model_copy(update={"seen_image_count": source.seen_holdout_image_count})
     assert outcome.recipe.origin is not None
     fields = {"weights": source.weights_fingerprint, "data": source.identity["data"], "classes": source.classes}
     origin = outcome.recipe.origin.model_copy(update=fields)

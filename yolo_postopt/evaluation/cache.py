@@ -1,4 +1,4 @@
-"""The cache of captures. A key covers the content of every input, so an entry is never stale."""
+"""The cache of captures. A key covers the content of all that determines the candidates."""
 
 import json
 import os
@@ -48,29 +48,17 @@ def load_or_create_capture(
         with suppress(OSError):
             os.utime(directory)
         return capture
-    if _is_writable(directory.parent) and not directory.is_file():
-        _evict_entries()
-        return _save_and_load(generate_batches(directory), directory)
-    LOGGER.warning(f"The cache '{directory.parent}' is not writable, so this capture will not be kept")
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary_root:  # a mapped file outlives its name
-        directory = Path(temporary_root, directory.name)
-        return _save_and_load(generate_batches(directory), directory)
-
-
-def _save_and_load(batches: Iterable[Capture], directory: Path) -> Capture:
-    storage.save_capture(batches, directory)
-    if (capture := storage.load_capture(directory)) is None:
-        raise OSError(f"the capture that was just written to '{directory}' cannot be read back")
-    return capture
-
-
-def _is_writable(directory: Path) -> bool:
     try:
-        directory.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=directory, prefix=storage.TEMPORARY_PREFIX):
-            return True
-    except OSError:
-        return False
+        directory.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=directory.parent, prefix=storage.TEMPORARY_PREFIX):
+            _evict_entries()  # after the test of the directory, and before the network starts
+        storage.save_capture(generate_batches(directory), directory)
+        if capture := storage.load_capture(directory):
+            return capture
+        raise OSError("the capture that was just written cannot be read back")
+    except OSError as error:  # an error of `generate_batches` itself recurs below
+        LOGGER.warning(f"The cache '{directory.parent}' cannot be written, so this capture stays in memory: {error}")
+    return Capture.concatenate(list(generate_batches(directory)))
 
 
 def _evict_entries() -> None:

@@ -29,6 +29,7 @@ class Capture:
         files: One name per image.
         classes: The class ids that are evaluated, as `classes=` selects them in predict; None for all.
         groups: `(image_count,)` ids that related images share; None if all images are independent.
+        label_fingerprint: That of the label files from which a cached `ground_truth` was read.
         memory_maps: The files behind a loaded capture.
     """
 
@@ -40,6 +41,7 @@ class Capture:
     ap_integration: ApIntegration = "mean"
     classes: tuple[int, ...] | None = None
     groups: np.ndarray | None = None
+    label_fingerprint: str = ""
     memory_maps: Sequence[mmap.mmap] = field(default=(), repr=False, compare=False)
 
     def __len__(self) -> int:

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -42,6 +43,27 @@ def _match_file_names(results: Sequence[Result], images: Sequence[Image]) -> dic
     return None
 
 
+def _is_stem(image_id: Id, file_name: str | None) -> bool:
+    """Whether the id is the name's stem, as in the results of `yolo val`."""
+    return _get_name_forms(file_name or "")[2].lstrip("0") == str(image_id).lstrip("0")
+
+
+def _validate_image_ids(results: Sequence[Result], images: Sequence[Image], path: Path, labels: Path) -> None:
+    """Raise `PostoptError` if the ids only repeat the results' names, and those do not identify the images."""
+    pairs = dict.fromkeys(map(attrgetter("image_id", "file_name"), results))
+    if not pairs or not all(file_name and _is_stem(image_id, file_name) for image_id, file_name in pairs):
+        return
+    if all(image.file_name is None or _is_stem(image.id, image.file_name) for image in images):
+        return
+    counts = Counter(_get_name_forms(str(image.file_name))[2] for image in images)
+    for _, file_name in pairs:
+        if (count := counts[_get_name_forms(file_name)[2]]) != 1:
+            raise PostoptError(
+                f"{path}: file_name '{file_name}' matches {count} images of {labels}, and image_id only repeats that "
+                "name. Give each result the file_name or the image_id that its image has in the labels"
+            )
+
+
 def _counts_categories_from_one(results: Sequence[Result], dataset: Dataset) -> bool:
     """Whether these are results of `yolo val`, which numbers classes from 1, for labels that number them from 0."""
     listed = {category.id for category in dataset.categories}
@@ -54,8 +76,7 @@ def _counts_categories_from_one(results: Sequence[Result], dataset: Dataset) -> 
     if is_placeholder and not any(annotation.category_id == 0 for annotation in dataset.annotations):
         return False
     return set(map(attrgetter("category_id"), results)) <= set(range(1, len(listed) + 1)) and all(
-        _get_name_forms(file_name or "")[2].lstrip("0") == str(image_id).lstrip("0")
-        for file_name, image_id in set(map(attrgetter("file_name", "image_id"), results))
+        _is_stem(image_id, file_name) for file_name, image_id in set(map(attrgetter("file_name", "image_id"), results))
     )
 
 
@@ -85,6 +106,7 @@ def _read_results(path: Path, dataset: Dataset, labels: Path) -> tuple[bytes, tu
     if by_name := _match_file_names(results, dataset.images):
         images = np.fromiter(map(by_name.__getitem__, map(attrgetter("file_name"), results)), np.int64)
     else:
+        _validate_image_ids(results, dataset.images, path, labels)
         images = _find_indices(results, "image_id", [image.id for image in dataset.images], path, labels)
     category_ids = [category.id for category in dataset.categories]
     if _counts_categories_from_one(results, dataset):

@@ -65,6 +65,8 @@ class DriftConfig:
     min_images: int = 10
     max_images: int = 10_000
     min_informative_images: int = 30
+    max_frozen_fraction: float = 0.5
+    max_frozen_difference: float = 0.5  # in gray levels per pixel, which is below the noise of a live sensor
     min_sequence_fraction: float = 0.25  # of image files related to their predecessor, from which they count as a video
 
     # Images to label

@@ -38,7 +38,8 @@ def read_label_file(path: Path, image_size: np.ndarray, task: str, class_count: 
     rows = {line_number: _parse_row(line, f"{path}, line {line_number}") for line_number, line in lines if line.strip()}
     # A row of seven values is a triangle, unless every row ends in what can only be an id.
     has_track_ids = task != "pose" and all(len(row) == 7 and row[6] >= 1 and row[6] % 1 == 0 for row in rows.values())
-    for line_number, values in rows.items():
+    distinct_rows = {values.tobytes(): (line_number, values) for line_number, values in rows.items()}
+    for line_number, values in distinct_rows.values():  # Ultralytics counts a repeated line once
         location, coordinates = f"{path}, line {line_number}", values[1:5] if task == "pose" else values[1:]
         if has_track_ids or len(coordinates) % 2:
             raise PostoptError(

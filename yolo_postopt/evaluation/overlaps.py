@@ -13,11 +13,12 @@ from yolo_postopt.ops.numba.overlap import (
     get_spatial_index,
     store_geometry,
 )
+from yolo_postopt.recipe.counting import DEFAULT_MATCH_IOU
 from yolo_postopt.structures.detections import Detections, compute_offsets, select_spans
 from yolo_postopt.utils.jit import kernel
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
-DEFAULT_MATCH_IOU, MIN_MATCH_IOU = 0.5, 0.1
+MIN_MATCH_IOU = 0.1
 
 
 @dataclass(frozen=True)

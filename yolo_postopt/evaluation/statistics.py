@@ -13,6 +13,7 @@ class StatisticsConfig:
     min_bootstrap_count: int = 40
     confidence_level: float = 0.9
     interval_inflation: float = 1.15  # resampling cross-validated boxes omits the variance of the fits
+    prediction_inflation: float = 1.3  # a split that lacks the few crowded images also understates their variance
     max_search_images: int = 2_000
     max_group_discount: int = 10  # a large group, such as a long video, has more information than one image
 

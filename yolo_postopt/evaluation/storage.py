@@ -19,7 +19,7 @@ from yolo_postopt.structures.detections import Detections, compute_offsets
 from yolo_postopt.structures.model_spec import ModelSpec
 from yolo_postopt.utils.files import name_path_in_errors
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 TEMPORARY_PREFIX = ".partial-capture-"
 MARKER_FILES = ("capture.json", "label_counts")  # captures of every format have these
 _PROTOCOL_TYPES = {
@@ -64,6 +64,7 @@ def save_capture(batches: Iterable[Capture], directory: Path) -> None:
             "model_spec": asdict(batch.model_spec),
             "protocol": type(batch.protocol).__name__,
             "ap_integration": batch.ap_integration,
+            "label_fingerprint": batch.label_fingerprint,
             "source_count": batch.candidates.source_count,
             "nms_free_sources": batch.candidates.nms_free_sources,
         }
@@ -123,5 +124,6 @@ def load_capture(directory: Path) -> Capture | None:
         tuple(metadata["files"]),
         _PROTOCOL_TYPES[metadata["protocol"]].from_arrays(get_section("protocol.")),
         metadata["ap_integration"],
+        label_fingerprint=metadata["label_fingerprint"],
         memory_maps=memory_maps,
     )

@@ -7,7 +7,8 @@ import numpy as np
 
 from yolo_postopt.evaluation.capture import Capture
 from yolo_postopt.evaluation.error_analysis import BACKGROUND_IOU, NEVER_PROPOSED, ErrorAnalysis, ErrorType
-from yolo_postopt.evaluation.overlaps import DEFAULT_MATCH_IOU, compute_max_ious
+from yolo_postopt.evaluation.overlaps import compute_max_ious
+from yolo_postopt.evaluation.protocols import BoxProtocol
 from yolo_postopt.inference.plan import Plan
 from yolo_postopt.inference.postprocessor import run_plan, run_steps
 from yolo_postopt.structures.candidates import Candidates
@@ -48,7 +49,10 @@ def format_box(detection: Detections) -> str:
 class Trace:
     """The stages of a plan of `Mode.INSPECT` on one image. The field `trace_id` identifies a box across stages."""
 
-    def __init__(self, plan: Plan, candidates: Candidates, names: Sequence[str]) -> None:
+    def __init__(
+        self, plan: Plan, candidates: Candidates, names: Sequence[str], protocol: BoxProtocol | None = None
+    ) -> None:
+        self._protocol = protocol or BoxProtocol()
         self._plan, self._names = plan, tuple(names)
         self._candidates = candidates.replace_detections(
             candidates.detections.replace(trace_id=candidates.detections.index)
@@ -57,15 +61,21 @@ class Trace:
         run_plan(plan, self._candidates, lambda name, detections: self.stages.append(Stage(name, detections)))
 
     def analyze_errors(self, ground_truth: Detections) -> tuple[ErrorAnalysis, list[FalseNegative]]:
-        """Compare the last stage with the boxes of `ground_truth`, at IoU 0.5."""
-        capture = Capture(self._candidates, ground_truth, ModelSpec(self._names), ("",))
-        errors = ErrorAnalysis.from_detections(self.stages[-1].detections, capture)
+        """Compare the last stage with the boxes of `ground_truth`."""
+        candidates = self._candidates.replace_detections(self._merge_classes(self._candidates.detections))
+        capture = Capture(candidates, self._merge_classes(ground_truth), ModelSpec(self._names), ("",), self._protocol)
+        errors = ErrorAnalysis.from_detections(self._merge_classes(self.stages[-1].detections), capture)
         matched_ids = errors.detections.trace_id[errors.error_types == ErrorType.TRUE_POSITIVE]
         rows = errors.is_false_negative.nonzero()[0].tolist()
         return errors, [self._explain_false_negative(_take_rows(ground_truth, [row]), matched_ids) for row in rows]
 
     def _compute_ious(self, detections: Detections, target: Detections) -> np.ndarray:
-        return compute_max_ious(detections.clip(self._candidates.image_sizes), target)
+        clipped = detections.clip(self._candidates.image_sizes)
+        return compute_max_ious(self._merge_classes(clipped), self._merge_classes(target))
+
+    def _merge_classes(self, detections: Detections) -> Detections:
+        is_merged = self._plan.candidate_filter.merges_classes
+        return detections.replace(classes=np.zeros_like(detections.classes)) if is_merged else detections
 
     def _format_detection(self, detection: Detections) -> str:
         return f"{self._names[detection.classes[0]]} {detection.scores[0]:.3f} at {format_box(detection)}"
@@ -73,7 +83,7 @@ class Trace:
     def _explain_false_negative(self, target: Detections, matched_ids: np.ndarray) -> FalseNegative:
         candidates = self._candidates.detections
         same_class_ious, other_class_ious = self._compute_ious(candidates, target)
-        is_match = same_class_ious >= DEFAULT_MATCH_IOU
+        is_match = same_class_ious >= self._protocol.match_iou
         if len(available_rows := (is_match & ~np.isin(candidates.trace_id, matched_ids)).nonzero()[0]):
             return self._find_responsible_stage(target, _take_rows(candidates, available_rows[:1]))
         if is_match.any():
@@ -81,8 +91,8 @@ class Trace:
             text = f"its best candidate, {self._format_detection(best)}, counts for another label"
             return FalseNegative(target, "matching", text, best)
         text = "the network never proposed it"
-        if (other_class_ious >= DEFAULT_MATCH_IOU).any():
-            row = (other_class_ious >= DEFAULT_MATCH_IOU).argmax()
+        if (other_class_ious >= self._protocol.match_iou).any():
+            row = (other_class_ious >= self._protocol.match_iou).argmax()
             text += f", except as {self._format_detection(_take_rows(candidates, [row]))}"
         elif (same_class_ious >= BACKGROUND_IOU).any():
             nearest = self._format_detection(_take_rows(candidates, [same_class_ious.argmax()]))
@@ -117,7 +127,7 @@ class Trace:
                 earlier_cause = FalseNegative(target, stage.name, text, best, suppressor)
                 if is_removed:
                     return earlier_cause
-            elif (iou := self._compute_ious(current, target)[0, 0]) < DEFAULT_MATCH_IOU:
+            elif (iou := self._compute_ious(current, target)[0, 0]) < self._protocol.match_iou:
                 text = f"{stage.name} moved {subject}, to IoU {iou:.2f}"
                 earlier_cause = earlier_cause or FalseNegative(target, stage.name, text, best)
             elif current.scores[0] > threshold:
@@ -144,8 +154,8 @@ class Trace:
     def _run_in_isolation(self, step_index: int, inputs: Detections, subsets: np.ndarray, row: int) -> np.ndarray:
         """Return the score of `row`, or 0, after the step has run on each subset of rows as a separate image."""
         detections = inputs.take(subsets.ravel(), np.arange(len(subsets) + 1) * subsets.shape[1])
-        if self._plan.candidate_filter.merges_classes:
-            detections = detections.replace(classes=np.zeros_like(detections.classes))
-        outputs = run_steps(self._plan, self._candidates, slice(step_index, step_index + 1), detections)
+        outputs = run_steps(
+            self._plan, self._candidates, slice(step_index, step_index + 1), self._merge_classes(detections)
+        )
         outputs = outputs.filter(outputs.trace_id == inputs.trace_id[row])
         return np.bincount(outputs.get_image_indices(), outputs.scores, len(subsets))

@@ -68,6 +68,31 @@ def _rename_values(graph: Any, names: Mapping[str, str], prefix: str = "") -> No
                 _rename_values(attribute.g, names, prefix)
 
 
+def _make_opencv_refuse(graph: Any) -> None:
+    """Pass the output through a sequence, which OpenCV's dnn does not support.
+
+    It would otherwise load a graph whose shapes depend on values, and return too few boxes without any error.
+    """
+    import onnx
+
+    rows, sequence = "recipe_rows", "recipe_sequence"
+    producer = next(node for node in graph.node if _OUTPUT in node.output)
+    producer.output[:] = [rows if name == _OUTPUT else name for name in producer.output]
+    graph.node.append(onnx.helper.make_node("SequenceConstruct", [rows], [sequence]))
+    graph.node.append(onnx.helper.make_node("ConcatFromSequence", [sequence], [_OUTPUT], axis=0))
+
+
+def find_max_top_k(path: Path) -> int:
+    """Return the largest constant K of any TopK in an ONNX file, or 0."""
+    import onnx
+
+    graph = onnx.load(path).graph
+    constants = {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
+    constants |= {tensor.name: tensor for tensor in graph.initializer}
+    names = {node.input[1] for node in graph.node if node.op_type == "TopK"} & constants.keys()
+    return max((onnx.numpy_helper.to_array(constants[name]).item() for name in names), default=0)
+
+
 def append_to_onnx(path: Path, postprocessor: GraphPostprocessor, example: Example) -> None:
     """Rewrite the network's file with the post-processor's output in place of its first."""
     import onnx
@@ -77,6 +102,8 @@ def append_to_onnx(path: Path, postprocessor: GraphPostprocessor, example: Examp
     graph, appended = model.graph, convert_to_onnx(postprocessor, example, opset).graph
     _rename_values(graph, {_OUTPUT: _RAW_OUTPUT})
     _rename_values(appended, {name: name for name in (_IMAGES, _RAW_OUTPUT, _OUTPUT)}, "recipe")
+    if not postprocessor.spec.is_static:
+        _make_opencv_refuse(appended)
     for index, node in enumerate(appended.node):  # Ultralytics has TensorRT run nodes of the root scope in 32 bits
         node.name = f"/recipe_{node.op_type}_{index}"
     graph.node.extend(appended.node)

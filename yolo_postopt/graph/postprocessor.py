@@ -32,7 +32,8 @@ class GraphPostprocessor(torch.nn.Module):
             sides = map(_measure_side, (images[0, 0, :, 0], images[0, 0, 0]), self.spec.input_spec.imgsz)
             margins = torch.stack(compute_margins(self.spec, *sides))
             detections = _shift_detections(detections, -margins.type_as(detections.boxes))
-        columns = [detections.boxes[:, :, :4], torch.stack([detections.scores, detections.classes.float()], 2)]
+        scores = self.spec.convert_scores(detections.scores)
+        columns = [detections.boxes[:, :, :4], torch.stack([scores, detections.classes.float()], 2)]
         if detections.is_rotated:
             columns.append(detections.boxes[:, :, 4:])
         columns += [

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from yolo_postopt.inference.export_limits import select_candidate_limit
 from yolo_postopt.inference.plan import Plan
@@ -9,7 +10,10 @@ from yolo_postopt.inference.preprocessing import create_view_transform, scale_in
 from yolo_postopt.recipe.schema import RecipeConfig
 from yolo_postopt.recipe.views import CanvasView
 from yolo_postopt.structures.image_transform import ImageTransform
-from yolo_postopt.structures.model_spec import InputSpec, OutputSpec
+from yolo_postopt.structures.model_spec import DEFAULT_CONF, InputSpec, OutputSpec
+
+_MIN_REPORTED_SCORE = DEFAULT_CONF + 0.002  # still above it when a client rounds to 16 bits
+_RAISED_SCORE_SLOPE = 0.01
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class GraphSpec:
         input_spec: Its `imgsz` is the input shape of the graph.
         is_static: Whether the graph has no loop, and no shape that depends on a value.
         is_dynamic: Whether it accepts any batch size and input shape, as with Ultralytics' `dynamic=True`.
+        passes_default_filter: Whether every reported box must pass a client's usual filter at `DEFAULT_CONF`.
     """
 
     recipe: RecipeConfig
@@ -30,6 +35,7 @@ class GraphSpec:
     output_spec: OutputSpec
     is_static: bool = False
     is_dynamic: bool = False
+    passes_default_filter: bool = False
 
     @cached_property
     def plan(self) -> Plan:
@@ -47,6 +53,15 @@ class GraphSpec:
             for source, view in enumerate(map(CanvasView.from_view, self.recipe.resolve_views()))
             if view.weight
         }
+
+    @property
+    def raises_scores(self) -> bool:
+        """Whether the graph reports a score under `DEFAULT_CONF` as one just above it."""
+        return self.passes_default_filter and bool(self.plan.score_thresholds.min() < DEFAULT_CONF)
+
+    def convert_scores(self, scores: Any) -> Any:
+        """Return the scores that the graph reports for an array or a tensor of the recipe's. Their order is kept."""
+        return scores.clip(min=_MIN_REPORTED_SCORE + scores * _RAISED_SCORE_SLOPE) if self.raises_scores else scores
 
     @property
     def pads_input(self) -> bool:

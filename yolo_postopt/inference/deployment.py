@@ -17,6 +17,7 @@ from yolo_postopt.ops.validation import (
     validate_detections,
     validate_fraction,
 )
+from yolo_postopt.recipe.guarantee import validate_deployable, warn_about_void_guarantee
 from yolo_postopt.recipe.schema import RecipeConfig
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.detections import Detections
@@ -111,8 +112,11 @@ class Recipe(RecipeConfig):
             its anchor, by which mask coefficients can be looked up.
 
         Raises:
-            PostoptError: If the output's layout, the classes or the arguments do not match the recipe.
+            PostoptError: If the output's layout, the classes or the arguments do not match the recipe, or if its
+                study was infeasible.
         """
+        validate_deployable(self)
+        warn_about_void_guarantee(self, {"conf": conf})
         if isinstance(names, Mapping):
             names = [name for _, name in sorted(names.items())]
         spec = ModelSpec(self.names if names is None else tuple(map(str, names)), clips_boxes=image_shape is not None)

@@ -6,7 +6,8 @@ from yolo_postopt.utils.validation import normalize_name
 
 STATIC_FORMAT = "engine"
 EXPORT_FORMATS = ("onnx", "openvino", "torchscript", STATIC_FORMAT)
-MAX_STATIC_CANDIDATES = 3_584  # TensorRT's TopK takes fewer than 3,840
+MAX_STATIC_TOP_K = 3_840  # TensorRT's limit
+MAX_STATIC_CANDIDATES = 3_584
 _MIN_STATIC_CANDIDATES, _CANDIDATE_BLOCK = 1_024, 256
 _CANDIDATES_PER_OBJECT = 10  # Ultralytics' loss assigns this many anchors to each object
 

@@ -5,8 +5,13 @@ from typing import Any
 
 from yolo_postopt.utils.yaml_io import format_yaml
 
+TITLE = "A yolo-postopt recipe."
+_INFEASIBLE_HEADER = f"{TITLE} Do not deploy it: its study could not guarantee the constraints under 'origin'."
 _KEY_COMMENTS = {
-    "version": "A yolo-postopt recipe. Use it with: yolo predict model=MODEL source=SOURCE postprocess=THIS_FILE",
+    "version": f"{TITLE} Use it with: yolo predict model=MODEL source=SOURCE postprocess=THIS_FILE",
+    "checksum": "Covers what the study has fitted, so that a damaged file is refused. Thresholds may be edited.",
+    "allow_infeasible": "The recipe may be deployed although its study could not guarantee the constraints.",
+    "end": "A file without this line is incomplete.",
     "input": "How images are resized and padded, and how the network's output is read. Thresholds depend on these.",
     "views": "One forward pass per entry. The steps receive the candidates of all of them.",
     "steps": "These run in order on the candidate boxes of each image.",
@@ -21,13 +26,14 @@ _KEY_COMMENTS = {
 }
 
 
-def format_with_comments(recipe: Mapping[str, Any], step_summaries: Sequence[str]) -> str:
+def format_with_comments(recipe: Mapping[str, Any], step_summaries: Sequence[str], *, is_deployable: bool) -> str:
     """Return the YAML of a serialized recipe, with a comment above each key and each step."""
+    comments = _KEY_COMMENTS if is_deployable else _KEY_COMMENTS | {"version": _INFEASIBLE_HEADER}
     sections = []
     for key, value in recipe.items():
         text = format_yaml({key: value})
         if key == "steps" and value:
             entries = (format_yaml({key: [step]}).removeprefix("steps:\n") for step in value)
             text = "steps:\n" + "".join(map("  # {}\n{}".format, step_summaries, entries))
-        sections.append(f"# {_KEY_COMMENTS[key]}\n{text}")
+        sections.append(f"# {comments[key]}\n{text}")
     return "\n".join(sections)

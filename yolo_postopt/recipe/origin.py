@@ -1,4 +1,4 @@
-"""The recipe's key `origin`: what a study recorded, for `check` to test. Nothing in it affects the recipe's output."""
+"""The recipe's key `origin`: what a study recorded, for `check` to test. Nothing in it changes a box."""
 
 from typing import Annotated, Literal
 
@@ -28,6 +28,7 @@ class Origin(StrictModel):
 
     Attributes:
         weights, data: The fingerprints of the model's weights and of the tuning split.
+        certified: With a guarantee, the `compute_behavior_digest` of the recipe that it holds for.
         stock_conf: With constraints, the class table of thresholds that were solved for Ultralytics' NMS.
         expected: By metric, the out-of-fold value and its standard error.
         expected_classes: By class key.
@@ -37,6 +38,7 @@ class Origin(StrictModel):
     data: Name | None = None
     images: Annotated[int, Field(ge=1)] | None = None
     verdict: str | None = None
+    certified: Name | None = None
     objective: str | None = None
     beta: Positive | None = None
     miss_cost: Positive | dict[Name, Positive] | None = None
@@ -50,3 +52,8 @@ class Origin(StrictModel):
     expected: dict[str, _Measurement] = Field(default_factory=dict)
     expected_classes: dict[Name, ClassExpectation] = Field(default_factory=dict)
     output: OutputReference | None = None
+
+    @property
+    def has_guarantee(self) -> bool:
+        """Whether the study had constraints, and met them."""
+        return bool(self.min_recall or self.min_precision) and self.verdict != "infeasible"

@@ -1,14 +1,15 @@
 """The recipe's schema, and reading and writing it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, ValidationError
+from pydantic import AfterValidator, Field, ModelWrapValidatorHandler, ValidationError, model_validator
 
-from yolo_postopt.recipe.comments import format_with_comments
+from yolo_postopt.recipe import integrity
+from yolo_postopt.recipe.comments import TITLE, format_with_comments
 from yolo_postopt.recipe.origin import Origin
 from yolo_postopt.recipe.presets import locate_recipe
 from yolo_postopt.recipe.trust import Trust
@@ -49,7 +50,19 @@ class RecipeConfig(StrictModel):
     image_conf: Fraction | None = None
     max_det: Annotated[int, Field(ge=1)] | None = None
     names: ClassNames | None = None
+    allow_infeasible: bool = False
     origin: Origin | None = None
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _verify_integrity(cls, values: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(values, Mapping):
+            return validate(values)
+        values, checksum = integrity.split_integrity_keys(values)
+        recipe = validate(values)
+        if checksum is not None:
+            integrity.validate_checksum(checksum, recipe._compute_checksum())
+        return recipe
 
     @classmethod
     def validate_keys(cls, values: Any) -> None:
@@ -75,10 +88,15 @@ class RecipeConfig(StrictModel):
     @lru_cache(maxsize=32)
     def _parse(cls, content: bytes, path: Path) -> Self:
         """Cached by content, because predict loads its recipe for every frame and must see an edit immediately."""
+        values = parse_yaml(content, path)
         try:
-            recipe = cls.model_validate(parse_yaml(content, path))
+            recipe = cls.model_validate(values)
         except ValidationError as error:
             raise PostoptError(f"{path}: {format_validation_error(error)}") from None
+        # A file of release 0.2.0 has no checksum, but its last keys are always `names` and `origin`.
+        has_last_keys = recipe.is_tuned or recipe.origin or integrity.END_KEY in values
+        if recipe._has_study_input and TITLE.encode() in content.partition(b"\n")[0] and not has_last_keys:
+            raise PostoptError(f"{path}: {integrity.TRUNCATION_MESSAGE}")
         return recipe.map_model_paths(lambda model_path: os.path.normpath(path.resolve().parent / model_path))
 
     def save(self, path: PathLike) -> None:
@@ -105,8 +123,23 @@ class RecipeConfig(StrictModel):
         return {"version": self.version, **values}
 
     def to_yaml(self) -> str:
-        """Return `to_dict` as YAML, with a comment on each key and each step."""
-        return format_with_comments(self.to_dict(), [step.summary for step in self.steps])
+        """Return `to_dict` as YAML, with a comment on each key and each step. A tuned recipe gets a checksum."""
+        values = self.to_dict()
+        if self.is_tuned or self._has_study_input:
+            values = integrity.add_integrity_keys(values, self._compute_checksum())
+        return format_with_comments(values, [step.summary for step in self.steps], is_deployable=self.is_deployable)
+
+    def _compute_checksum(self) -> str:
+        steps = (
+            step.model_dump(mode="json", include=set(step.fitted_fields), exclude_defaults=True) for step in self.steps
+        )
+        trust = self.trust and self.trust.model_dump(mode="json", exclude_defaults=True)
+        return integrity.compute_digest([list(filter(None, steps)), trust])
+
+    def compute_behavior_digest(self) -> str:
+        """Return a digest of all keys that affect the boxes. Ensemble members count by their file names."""
+        portable = self.replace(origin=None, allow_infeasible=False).map_model_paths(lambda path: Path(path).name)
+        return integrity.compute_digest(portable.to_dict())
 
     def replace(self, **fields: Any) -> Self:
         """Return a copy with these fields replaced.
@@ -157,6 +190,16 @@ class RecipeConfig(StrictModel):
     def is_tuned(self) -> bool:
         """Whether a study wrote it for one particular model."""
         return self.names is not None
+
+    @property
+    def _has_study_input(self) -> bool:
+        config = self.input_config
+        return None not in (config.channels, config.nms_free, config.size_reference)
+
+    @property
+    def is_deployable(self) -> bool:
+        """Whether its study, if any, met the constraints, or `allow_infeasible` waives that."""
+        return self.allow_infeasible or self.origin is None or self.origin.verdict != "infeasible"
 
     @property
     def is_ultralytics_nms(self) -> bool:

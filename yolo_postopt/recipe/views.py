@@ -33,6 +33,7 @@ class InputConfig(StrictModel):
     pad: Padding = 0
     channels: Annotated[int, Field(ge=1, le=1_024)] | None = None
     stride: Annotated[int, Field(ge=1, le=1_024)] = 32
+    quantize: Annotated[Literal[16], BeforeValidator(int)] | None = None
     multi_label: bool | None = None
     floor: Fraction | None = None
     nms_free: bool | None = None

@@ -100,6 +100,11 @@ def describe_data(results: StudyResults) -> list[str]:
             f"The {results.image_count} images form {results.group_count} groups of related images; "
             "folds and intervals go by group."
         )
+    if (holdout := results.holdout) and holdout.seen_image_count:
+        notes.append(
+            f"{holdout.seen_image_count} of the {holdout.seen_image_count + holdout.image_count} images of the holdout "
+            "are left out, as copies or near-duplicates of tuning or training images."
+        )
     if results.is_stopped_early:
         notes.append(
             f"The search stopped after {results.trial_count} trials, as no searched recipe came close to being "

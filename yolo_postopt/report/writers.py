@@ -11,7 +11,7 @@ from yolo_postopt.evaluation.tracing import FalseNegative, format_box
 from yolo_postopt.recipe.schema import RecipeConfig
 from yolo_postopt.study.results import StudyResults, TrialResult
 from yolo_postopt.utils.files import write_atomically
-from yolo_postopt.utils.redaction import redact_credentials
+from yolo_postopt.utils.redaction import redact_values
 
 _MISSES_COLUMNS = ("image", "class", "label", "cause", "candidate", "candidate_score", "suppressor", "explanation")
 _FORMULA_PREFIXES = tuple("=+-@\t\r")
@@ -42,17 +42,9 @@ def _format_trials(trials: Sequence[TrialResult]) -> str:
     return _format_csv(rows, list(dict.fromkeys(key for row in rows for key in row)))
 
 
-def _redact_values(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _redact_values(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_redact_values, value))
-    return value if isinstance(value, int | float | None) else redact_credentials(str(value))
-
-
 def write_json(path: Path, content: Mapping[str, Any]) -> str:
-    """Write `content` without the passwords of any address in it, and return the text."""
-    text = json.dumps(_redact_values(content), indent=1, ensure_ascii=False) + "\n"
+    """Write `content` without the credentials of any URL in it, and return the text."""
+    text = json.dumps(redact_values(content), indent=1, ensure_ascii=False) + "\n"
     write_atomically(path, text := text.encode(errors="replace").decode())  # a file name need not be valid Unicode
     return text
 

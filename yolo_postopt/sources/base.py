@@ -25,6 +25,7 @@ class CaptureSource:
         classes: The class ids that `classes=` selects; None for all.
         weights_fingerprint: That of `Origin.weights`, if there are weights.
         training_image_count: How many of the images the model was trained on, as far as that is known.
+        seen_holdout_image_count: How many images `load_holdout` leaves out, as the study or the training saw them.
         read_image: Returns the BGR pixels for an entry of `Capture.files`; None if those are not paths.
     """
 
@@ -34,6 +35,7 @@ class CaptureSource:
     classes: tuple[int, ...] | None = None
     weights_fingerprint: str | None = None
     training_image_count = 0
+    seen_holdout_image_count = 0
     read_image: Callable[[str], np.ndarray | None] | None = None
 
     def resume_study(self, stored_settings: Mapping[str, Any]) -> None:

@@ -17,6 +17,7 @@ from yolo_postopt.evaluation.drift import (
     read_reference,
     summarize_values,
 )
+from yolo_postopt.evaluation.frozen_frames import count_frozen_frames, sample_pixels
 from yolo_postopt.evaluation.image_statistics import (
     NO_PIXEL_VALUES,
     compute_image_values,
@@ -52,6 +53,7 @@ class Observation:
     detections: Detections
     pixel_values: np.ndarray
     thumbnail: np.ndarray
+    pixel_sample: np.ndarray
 
 
 class ImageObserver:
@@ -79,7 +81,15 @@ class ImageObserver:
         detections = output.drop(*output.fields.keys() - {"boxes", "scores", "classes", "is_withheld"})
         image = Image.fromarray(pixels[..., ::-1] if pixels.shape[2] == 3 else pixels[..., 0]).convert("L")
         pixel_values = measure_pixels(image, self._pixel_side) if self._pixel_side else NO_PIXEL_VALUES
-        return Observation(str(frame.file), frame.number, image.size, detections, pixel_values, create_thumbnail(image))
+        return Observation(
+            str(frame.file),
+            frame.number,
+            image.size,
+            detections,
+            pixel_values,
+            create_thumbnail(image),
+            sample_pixels(image),
+        )
 
 
 def check_source(model: Any, recipe: Recipe, source: PathLike, arguments: Mapping[str, Any]) -> DriftResult:
@@ -144,17 +154,22 @@ def check_observations(
     is_sequence = bool(is_frame.any() or np.mean(groups[1:] == groups[:-1]) >= DRIFT.min_sequence_fraction)
     measured = summarize_values(values, groups, is_sequence=is_sequence)
     comparisons = compare_summaries(recorded, measured)
-    if not comparisons:
-        raise PostoptError("origin.output and the source have too few independent images to compare any statistic")
+    if not recorded:
+        raise PostoptError("origin.output has no statistic that this release knows; tune again")
     rankings = [
         label_selection.rank_atypical_images(values, recorded, comparisons, names),
         label_selection.rank_uncertain_images(detections, score_thresholds),
     ]
     failures = [_format_failure(comparison, names) for comparison in comparisons if comparison.has_drifted]
+    frozen_count = count_frozen_frames([observation.pixel_sample for observation in observations])
+    if frozen_count > DRIFT.max_frozen_fraction * len(observations):
+        failures.insert(
+            0, f"{frozen_count:,} of the {len(observations):,} images show one frame: is the camera frozen?"
+        )
     return DriftResult(
         image_count=len(observations),
-        passed=not failures,
         failures=failures,
+        undecided=_list_missing_evidence(measured[IMAGE_COUNT_KEY][2], reference),
         notes=_describe_evidence(len(observations), measured[IMAGE_COUNT_KEY][2], reference),
         statistics=[_create_statistic(comparison, names) for comparison in comparisons],
         images_to_label=[
@@ -181,6 +196,18 @@ def _format_failure(comparison: Comparison, names: Sequence[str]) -> str:
     return f"{key.format(names)} {direction} from {reference:.3g} on the tuning images to {value:.3g}."
 
 
+def _count_independent_images(effective_count: int, reference: OutputReference) -> dict[str, int]:
+    return {"new": effective_count, "tuning": max((count for _, _, count in reference.overall.values()), default=0)}
+
+
+def _list_missing_evidence(effective_count: int, reference: OutputReference) -> list[str]:
+    return [
+        f"The {role} images count as {count} independent ones, and a check needs {DRIFT.min_images}."
+        for role, count in _count_independent_images(effective_count, reference).items()
+        if count < DRIFT.min_images
+    ]
+
+
 def _describe_evidence(image_count: int, effective_count: int, reference: OutputReference) -> list[str]:
     notes = []
     if effective_count < 0.9 * image_count:
@@ -188,8 +215,7 @@ def _describe_evidence(image_count: int, effective_count: int, reference: Output
             f"Some of the {image_count:,} images are copies or consecutive frames, so they count as "
             f"{effective_count:,} independent ones."
         )
-    reference_count = max((count for _, _, count in reference.overall.values()), default=0)
-    for count, role in ((effective_count, "new"), (reference_count, "tuning")):
-        if count < DRIFT.min_informative_images:
+    for role, count in _count_independent_images(effective_count, reference).items():
+        if DRIFT.min_images <= count < DRIFT.min_informative_images:
             notes.append(f"The {role} images count as only {count}, so only a large change can fail this check.")
     return notes

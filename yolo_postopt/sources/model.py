@@ -17,14 +17,18 @@ from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.export_limits import STATIC_FORMAT, select_candidate_limit
 from yolo_postopt.inference.plan import Mode, compile_recipe
 from yolo_postopt.integrations.ultralytics import loading
-from yolo_postopt.integrations.ultralytics.capturing import capture_split, measure_forward_milliseconds
+from yolo_postopt.integrations.ultralytics.capturing import (
+    capture_split,
+    measure_forward_milliseconds,
+    read_ground_truth,
+)
 from yolo_postopt.integrations.ultralytics.compatibility import PREDICT_IOU
 from yolo_postopt.integrations.ultralytics.images import read_display_image
 from yolo_postopt.integrations.ultralytics.origin import compute_weights_fingerprint
 from yolo_postopt.integrations.ultralytics.runner import MultiViewRunner
 from yolo_postopt.integrations.ultralytics.sharding import capture_on_cluster
 from yolo_postopt.integrations.ultralytics.split import Split
-from yolo_postopt.integrations.ultralytics.split_content import SplitContent, count_training_images
+from yolo_postopt.integrations.ultralytics.split_content import SplitContent, find_training_images
 from yolo_postopt.recipe.views import CanvasView, InputConfig, View
 from yolo_postopt.sources.base import CaptureSource, validate_name_limits, validate_split_size
 from yolo_postopt.structures.image_transform import create_letterbox
@@ -33,7 +37,7 @@ from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.constraints import validate_constrained_classes
 from yolo_postopt.study.view_space import ViewSearchSpace
 from yolo_postopt.utils.errors import PostoptError
-from yolo_postopt.utils.logging import LOGGER
+from yolo_postopt.utils.files import compute_fingerprint
 from yolo_postopt.utils.shell import format_command
 
 # The arguments of Ultralytics that change the candidates or the ground truth.
@@ -64,6 +68,7 @@ class ModelSource(CaptureSource):
         self.adapter = adapter = loading.load_adapter(
             self.model, {**arguments, "data": self._data.get("yaml_file")}, self._data.get("flip_idx")
         )
+        adapter.validate_precision(self._get_required_precision())
         adapter.warn_about_built_in_nms()
         self.names = adapter.names
         validate_name_limits(self.names)
@@ -74,7 +79,7 @@ class ModelSource(CaptureSource):
         self._do_names_agree = self._validate_class_names()
         validate_split_size(len(self.split.files), self.split.ground_truth_count, config.split)
         self._holdout = self._read_holdout(config.holdout) if config.holdout else None
-        self.training_image_count = count_training_images(self._data, self.split.files, self._content.digests)
+        self.training_image_count = int(find_training_images(self._data, self.split.files, self._content.digests).sum())
         adapter.reserve_detections(self.split.max_det)
         self._members = members
         self._view_space = self._create_view_space(config.pad or 0)
@@ -89,6 +94,11 @@ class ModelSource(CaptureSource):
         self.weights_fingerprint = compute_weights_fingerprint(self.model)
         model_names = ",".join(str(getattr(model, "model_name", model)) for model in (self.model, *models[1:]))
         self.settings = {"model": model_names, "data": self._data_name, "task": adapter.output_spec.task, **recorded}
+        if adapter.precision != 32 or "quantize" in recorded:
+            self.settings["quantize"] = adapter.precision
+
+    def _get_required_precision(self) -> int | str | None:
+        return self._arguments.get("quantize")
 
     def resume_study(self, stored_settings: Mapping[str, Any]) -> None:
         if "pad" not in stored_settings:  # its trials refer to views with and without padding
@@ -102,6 +112,7 @@ class ModelSource(CaptureSource):
         input_config = InputConfig(
             imgsz=input_spec.imgsz,
             channels=self.adapter.channels,
+            quantize=16 if self.adapter.is_half else None,
             stride=input_spec.stride,
             nms_free=output_spec.is_nms_free,
             single_cls=split.single_cls,
@@ -159,34 +170,34 @@ class ModelSource(CaptureSource):
             self.names, data_names, labeled_ids.tolist(), is_selection=self.split.has_explicit_classes
         )
 
-    def _read_holdout(self, name: str) -> SplitContent:
+    def _read_holdout(self, name: str) -> tuple[SplitContent, np.ndarray]:
+        """Return the split, and the indices of its images that neither the study nor the training has seen."""
         groups = self._config.groups
         holdout = self._read_split(name, False if isinstance(groups, str) else groups)
         files = holdout.split.files
         if not holdout.split.ground_truth_count:
             raise PostoptError(f"split '{name}' has no labels, so it cannot be the holdout")
-        copy_count = self._content.count_copies_in(holdout, compare_pixels=groups is not False)
-        if copy_count > STATISTICS.max_holdout_copy_fraction * len(files) or set(files) & set(self.split.files):
+        is_copy = self._content.find_copies_in(holdout, compare_pixels=groups is not False)
+        is_trained_on = find_training_images(self._data, files, holdout.digests)
+        unseen_images = np.flatnonzero(~is_copy & ~is_trained_on)
+        is_usable = len(unseen_images) >= min(STATISTICS.fold_count, len(files))
+        if not (is_usable and holdout.signatures.box_counts[unseen_images].any()):
             raise PostoptError(
-                f"holdout={name} shares {copy_count} images with split '{self.split.name}': they are copies or "
-                "near-duplicates, whatever their names. A holdout must be unseen; groups=False compares bytes only"
+                f"holdout={name} shares {is_copy.sum()} images with split '{self.split.name}' and "
+                f"{is_trained_on.sum()} with the training set, whatever their names, which leaves too few of its "
+                f"{len(files)}. A holdout must be unseen; groups=False compares bytes only"
             )
-        if count := count_training_images(self._data, files, holdout.digests):
-            LOGGER.warning(
-                f"{count} of the {len(files)} images of holdout={name} are in the training set, so not unseen"
-            )
-        if copy_count:
-            LOGGER.warning(
-                f"{copy_count} of the {len(files)} images of holdout={name} have a copy in '{self.split.name}'"
-            )
+        self.seen_holdout_image_count = len(files) - len(unseen_images)
         if isinstance(groups, str):  # it may match no name of the holdout
-            return replace(holdout, groups=match_groups([*files, *self.split.files], groups)[: len(files)])
-        return holdout
+            holdout = replace(holdout, groups=match_groups([*files, *self.split.files], groups)[: len(files)])
+        return holdout, unseen_images
 
     def _create_cache_key(self, views: Sequence[View], content: SplitContent) -> dict[str, Any]:
         adapter = self.adapter
+        has_masks = adapter.output_spec.task == "segment"  # a capture holds their overlaps with the labels instead
         return self.identity | {
-            "data": content.compute_fingerprint(),
+            "data": content.compute_fingerprint() if has_masks else compute_fingerprint(content.digests),
+            "selected_classes": content.split.classes,
             "views": [view.model_dump(mode="json") for view in self._resolve_views(views)],
             "network": [
                 adapter.output_spec,
@@ -205,12 +216,18 @@ class ModelSource(CaptureSource):
         split, address = content.split, self._config.ray
         resolved_views = self._resolve_views(views)
 
+        label_fingerprint = compute_fingerprint(split.label_bytes)
+
         def generate_batches(directory: Path) -> Iterable[Capture]:
             if address:
-                return capture_on_cluster(address, split, resolved_views, directory)
-            return capture_split(split, resolved_views)
+                batches = capture_on_cluster(address, split, resolved_views, directory)
+            else:
+                batches = capture_split(split, resolved_views)
+            return (replace(batch, label_fingerprint=label_fingerprint) for batch in batches)
 
         capture = load_or_create_capture(self._create_cache_key(views, content), generate_batches, split.name)
+        if capture.label_fingerprint != label_fingerprint:
+            capture = replace(capture, ground_truth=read_ground_truth(split))
         return replace(capture, classes=None if split.single_cls else self.classes, groups=content.groups)
 
     def capture_views(self, views: Sequence[View]) -> Capture:
@@ -240,7 +257,9 @@ class ModelSource(CaptureSource):
 
     def load_holdout(self, sources: Sequence[int]) -> Capture:
         assert self._holdout is not None
-        return self._capture([self._view_space.views[source] for source in sources], self._holdout)
+        content, unseen_images = self._holdout
+        capture = self._capture([self._view_space.views[source] for source in sources], content)
+        return capture.select_images(unseen_images) if self.seen_holdout_image_count else capture
 
     def format_next_command(self, recipe_path: Path) -> str:
         if export_format := self._config.format:

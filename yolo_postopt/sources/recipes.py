@@ -31,8 +31,13 @@ class RecipeCaptureSource(ModelSource):
             min_recall=objective.min_recall,
             min_precision=objective.min_precision,
         )
+        self._explicit_precision = arguments.get("quantize")
         super().__init__([model], data, config, _merge_required_arguments(recipes, arguments))
         self._recipes = list(map(self._adapt_recipe, recipes))
+
+    def _get_required_precision(self) -> int | str | None:
+        """A recipe's own 16 bits apply only on a device that has them."""
+        return self._explicit_precision
 
     def _adapt_recipe(self, recipe: Recipe) -> Recipe:
         """Return `recipe` with the `max_det` that val would give it, or raise `PostoptError` if it does not fit."""
@@ -65,5 +70,4 @@ def _merge_required_arguments(recipes: Sequence[Recipe], arguments: Mapping[str,
     merged = dict(arguments)
     for recipe in recipes:
         merged |= resolve_arguments(recipe.replace(max_det=None), arguments, "predict")  # each keeps its own max_det
-        merged |= {"single_cls": True} if recipe.input_config.single_cls else {}
     return merged

@@ -10,41 +10,28 @@ from scipy.special import ndtr, stdtrit
 
 from yolo_postopt.evaluation.groups import ensure_group_count
 from yolo_postopt.evaluation.image_counts import ImageCounts
-from yolo_postopt.evaluation.overlaps import DEFAULT_MATCH_IOU
 from yolo_postopt.evaluation.replay import Evaluation, Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.evaluation.scores import Scores
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.inference.deployment import Recipe
+from yolo_postopt.recipe.counting import DEFAULT_MATCH_IOU
 from yolo_postopt.recipe.origin import ClassExpectation, Origin
 from yolo_postopt.structures.class_map import ClassMap
 from yolo_postopt.study.comparison import CapturedRecipe
 from yolo_postopt.study.config import ObjectiveOptions
 from yolo_postopt.study.constraints import CONSTRAINT_OPTIONS
 from yolo_postopt.study.guarantee import describe_measurements, explain_undecided, format_constraint_name
-from yolo_postopt.study.objective_names import OBJECTIVE_OPTIONS, describe_objective, format_objective, get_builtin_name
+from yolo_postopt.study.objective_names import describe_objective, format_objective, get_builtin_name
 from yolo_postopt.study.objectives import Objective, create_objective
 from yolo_postopt.study.outcome import Outcome
 from yolo_postopt.study.results import AcceptanceResult, ConstraintResult
 from yolo_postopt.study.summary import summarize_classes, summarize_evaluation
-from yolo_postopt.utils.errors import PostoptError
 
 _OVERALL_TEST_RATE = STATISTICS.check_objective_rate / 3  # two tests of the objective, and one of precision
 _TESTS_PER_CLASS = 3
 _CRITICAL_VALUES = np.arange(1.8, 5, 0.01)
 _ROUNDING = 1e-3  # the relative error of a recorded value
-
-
-def resolve_objective_options(options: ObjectiveOptions, origin: Origin | None) -> ObjectiveOptions:
-    """Return the recorded options, with those of `options` that are not None in their place."""
-    names, origin = ObjectiveOptions.list_options(), origin or Origin()
-    recorded = {name: getattr(origin, name) for name in names}
-    if options.objective is None and origin.objective == "custom":
-        raise PostoptError("the recipe was tuned for a Python function, which it cannot hold: pass objective=")
-    if options.objective not in (None, origin.objective):
-        recorded |= dict.fromkeys(OBJECTIVE_OPTIONS.get(origin.objective or "", ()))
-    explicit = {name: value for name in names if (value := getattr(options, name)) is not None}
-    return ObjectiveOptions.parse(recorded | explicit)
 
 
 def _replace_thresholds(baseline: Recipe, table: Sequence[float], names: Sequence[str]) -> Recipe:

@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter
 from typing_extensions import Doc
 
-from yolo_postopt.evaluation.overlaps import DEFAULT_MATCH_IOU, MIN_MATCH_IOU
+from yolo_postopt.evaluation.overlaps import MIN_MATCH_IOU
 from yolo_postopt.inference.export_limits import EXPORT_FORMATS, STATIC_FORMAT, parse_export_format
+from yolo_postopt.recipe.counting import DEFAULT_MATCH_IOU, CountingRules
 from yolo_postopt.recipe.origin import Level
 from yolo_postopt.recipe.views import Padding
 from yolo_postopt.study.objective_names import OBJECTIVE_OPTIONS, get_objective_name, validate_objective_options
@@ -56,6 +57,7 @@ def _accept_per_class(number_type: Any) -> PlainValidator:
 
 Cost = Annotated[float | Mapping[str, float] | None, _accept_per_class(Positive)]
 Target = Annotated[float | Mapping[str, float] | None, _accept_per_class(Annotated[float, Field(gt=0, le=1)])]
+MatchIou = Annotated[float, Field(ge=MIN_MATCH_IOU, le=0.95)]
 ObjectiveName = Annotated[
     str | Callable[[dict[str, float]], float],
     BeforeValidator(lambda value: value if callable(value) else normalize_name(value)),
@@ -100,12 +102,23 @@ class ObjectiveOptions(Options):
         Doc("What the objective and the constraints count: box, the default, or image: whether an image has a box."),
     ] = None
     match_iou: Annotated[
-        Annotated[float, Field(ge=MIN_MATCH_IOU, le=0.95)] | None,
+        MatchIou | None,
         Doc("The overlap with a label that makes a box correct, by default 0.5. It applies to every metric but mAP."),
     ] = None
 
     def __post_init__(self) -> None:
         validate_objective_options(self.objective, vars(self))
+
+    def inherit_rules(self, rules: CountingRules) -> "ObjectiveOptions":
+        """Return the options of `rules`, with those of this object that are not None in their place."""
+        recorded = dict(rules.objective_options)
+        recorded_objective = recorded.get("objective")
+        if self.objective not in (None, recorded_objective) or recorded_objective == "custom":
+            recorded |= dict.fromkeys(("objective", *OBJECTIVE_OPTIONS.get(recorded_objective or "", ())))
+        explicit = {
+            name: value for name in ObjectiveOptions.list_options() if (value := getattr(self, name)) is not None
+        }
+        return ObjectiveOptions.parse(recorded | explicit | {"match_iou": rules.match_iou})
 
     def to_objective_settings(self) -> dict[str, Any]:
         """Return the options of this class that are not defaults, and `objective`, as JSON values."""

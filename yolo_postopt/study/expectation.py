@@ -67,7 +67,7 @@ class Expectation:
         for name in ESTIMATED_METRICS:
             value = getattr(reference, name) + (self._objective.get_sign(name) * gain[name].value if gain else 0.0)
             # These images and the new ones each have the bootstrap's variance.
-            variance = 2 * self._metrics[name][1:].var() * STATISTICS.interval_inflation**2
+            variance = 2 * self._metrics[name][1:].var() * STATISTICS.prediction_inflation**2
             estimate = Estimate.from_variance(value, variance, self._capture.count_groups())
             estimates[name] = Estimate(*np.clip(astuple(estimate), *self._get_range(name)).tolist())
         return estimates

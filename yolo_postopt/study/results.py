@@ -143,9 +143,11 @@ class SweepResult(ResultModel):
 
 
 class HoldoutResult(ResultModel):
-    """`gain` is that of the tuned recipe, even if it was rejected."""
+    """`gain` is that of the tuned recipe, even if it was rejected. Seen images are left out of `image_count`."""
 
     split: str
+    image_count: int = Field(serialization_alias="images")
+    seen_image_count: int = Field(default=0, serialization_alias="seen_images")
     baseline: Metrics
     tuned: Metrics
     gain: dict[str, Estimate]

@@ -206,6 +206,7 @@ def run_study(
         expected,
         images=len(capture),
         verdict=conclusion.verdict,
+        certified=saved.recipe.compute_behavior_digest() if conclusion.guarantee else None,
         stock_conf=stock_thresholds.astype(float).round(THRESHOLD_DECIMALS).tolist() if objective.constraints else None,
         output=create_output_reference(saved.recipe, capture, saved.sources),
     )
@@ -298,6 +299,7 @@ def _summarize_holdout(
     reference = sweep if objective.constraints else baseline
     return HoldoutResult(
         split=str(config.holdout),
+        image_count=len(capture),
         baseline=baseline.model_copy(update={"objective": reference.objective}),
         tuned=tuned,
         gain=dict(evidence.gain),

@@ -1,9 +1,11 @@
 """The Optuna search: the baseline first, then the views, then the steps."""
 
+import json
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import version
 from itertools import repeat
 from typing import Any
 
@@ -11,7 +13,7 @@ import numpy as np
 import optuna
 from optuna.trial import FrozenTrial
 
-from yolo_postopt.evaluation.capture import BASELINE_SOURCES
+from yolo_postopt.evaluation.capture import BASELINE_SOURCES, Capture
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.steps.base import Domain, Range
@@ -22,6 +24,7 @@ from yolo_postopt.study.sampling import BoundedHistory, list_finished_trials
 from yolo_postopt.study.search_space import Point, Suggest, enumerate_grid, find_nearest_value
 from yolo_postopt.study.storage import get_stored_settings
 from yolo_postopt.study.view_space import ViewSearchSpace
+from yolo_postopt.utils.files import compute_fingerprint
 
 _RECORDED_METRICS = ("objective", "map", "map50", "f1", "precision", "recall", "duplicates", "double_labels")
 _DISALLOWED_VALUE = 3 * INFEASIBLE_SCORE
@@ -83,10 +86,7 @@ class Search:
             )
         self._predefined_points = self._space.list_predefined_points()
         self._records: dict[str, _Record] = {}
-        # The trials of a resumed study must all be ranked alike.
-        self._ranks_views_by_map = validator.objective.ranks_views_by_map and all(
-            "view_merit" in trial.user_attrs for trial in list_finished_trials(study)
-        )
+        self._scoring = _compute_scoring_fingerprint(validator.capture, view_space.template)
         self._history = BoundedHistory(study)
         self.is_interrupted = self.is_stopped_early = False
         self.grid_size: int | None = None
@@ -204,7 +204,7 @@ class Search:
         key = compute_trial_key(config)
         for trial in self._list_finished():
             if trial.user_attrs["key"] == key:
-                return trial.user_attrs
+                return self._get_comparable_record(trial)
         record = self._evaluate(config, parameters, is_predefined=is_predefined)
         self._add_trial(record, {name: parameters[name] for name in distributions}, distributions)
         return record
@@ -244,6 +244,7 @@ class Search:
                 is_allowed = milliseconds <= self._config.max_ms
             self._records[key] = {
                 "key": key,
+                "scoring": self._scoring,
                 "recipe": {
                     "steps": config.recipe.to_dict()["steps"],
                     "weights": self._view_space.get_weights(config.recipe, config.sources),
@@ -254,25 +255,34 @@ class Search:
                 "double_label_price": result.double_label_penalties.tolist(),
                 "allowed": is_allowed,
             }
-            if self._ranks_views_by_map:
+            if self._validator.objective.ranks_views_by_map:
                 view_scores = result.weighted_map - STATISTICS.min_pass_gain * len(config.sources)
                 self._records[key]["view_merit"] = view_scores.tolist()
         seconds = time.perf_counter() - start
         return self._records[key] | {"parameters": parameters, "usual": is_predefined, "seconds": seconds}
 
-    def _load_trial(self, trial: FrozenTrial) -> Trial:
-        record = trial.user_attrs
-        stored, sources = record["recipe"], tuple(record["recipe"]["sources"])
+    def _load_config(self, record: _Record) -> TrialConfig:
+        stored = record["recipe"]
+        sources = tuple(stored["sources"])
         recipe = self._view_space.create_recipe(Recipe(steps=stored["steps"]).steps, sources, stored["weights"])
-        scores = np.array(record["merit"])
-        penalties = np.array(record.get("double_label_price", 0 * scores))  # release 0.1.0 did not store it
+        return TrialConfig(recipe, sources)
+
+    def _get_comparable_record(self, trial: FrozenTrial) -> _Record:
+        """Return a trial's record, scored again if it was scored in another way. The storage keeps its own."""
+        record = trial.user_attrs
+        if record.get("scoring") == self._scoring:
+            return record
+        return self._evaluate(self._load_config(record), record["parameters"], is_predefined=record["usual"])
+
+    def _load_trial(self, trial: FrozenTrial) -> Trial:
+        record = self._get_comparable_record(trial)
         return Trial(
             number=trial.number,
-            config=TrialConfig(recipe, sources),
+            config=self._load_config(record),
             parameters=record["parameters"],
             metrics=record["metrics"],
-            selection_scores=scores,
-            double_label_penalties=penalties,
+            selection_scores=np.array(record["merit"]),
+            double_label_penalties=np.array(record["double_label_price"]),
             view_scores=np.array(_get_view_scores(record)),
             is_allowed=record["allowed"],
             is_predefined=record["usual"],
@@ -301,6 +311,12 @@ def remove_double_label_credit(scores: np.ndarray, penalties: np.ndarray, is_pre
 def compute_trial_key(config: TrialConfig) -> str:
     """Return the text that identifies a trial in a stored study. It must never change for a released step."""
     return f"{config.sources} {[view.weight for view in config.recipe.views]} {config.recipe.steps!r}"
+
+
+def _compute_scoring_fingerprint(capture: Capture, template: Recipe) -> str:
+    """Return what the scores of a trial depend on besides the study's settings: the releases, and the precision."""
+    parts = version("yolo-postopt"), capture.ap_integration, type(capture.protocol).__name__, template.to_dict()
+    return compute_fingerprint([json.dumps(parts, sort_keys=True).encode()])
 
 
 def _get_view_scores(record: Mapping[str, Any]) -> list[float]:

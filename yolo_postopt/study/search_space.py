@@ -31,11 +31,11 @@ class Method:
     domains: Mapping[str, Domain]
 
     def restrict(self, stored_values: Mapping[str, Sequence[Any]]) -> "Method":
-        """Return the method with the stored `prior`, and with each range ending where its `stored_values` do.
+        """Return the method with only the stored parameters and `prior`, and each range ending at its `stored_values`.
 
         A range is cut only if those are its first values.
         """
-        domains = dict(self.domains)
+        domains = {key: domain for key, domain in self.domains.items() if key in (stored_values or self.domains)}
         if "prior" in stored_values:
             domains["prior"] = tuple(stored_values["prior"])
         for key, values in stored_values.items():
@@ -132,7 +132,7 @@ class SearchSpace:
     """A trial has exactly one suppressing method, followed by any of the optional ones.
 
     With `is_static`, there are only the methods that a static graph supports. `stored` is the `to_dict` of a
-    resumed study. It keeps the default methods and ranges of the release that began the study.
+    resumed study. Its methods and ranges take the place of the defaults, which a release may change.
     """
 
     def __init__(
@@ -144,15 +144,7 @@ class SearchSpace:
         stored: Mapping[str, Mapping[str, Sequence[Any]]] | None = None,
     ) -> None:
         known = {name: method.restrict((stored or {}).get(name, {})) for name, method in list_methods().items()}
-        # The default of release 0.1.0. Other stored methods were named by the user, who must name them again.
-        types = {name: method.step_type for name, method in known.items()}
-        format_1_defaults = {
-            name for name, item in types.items() if not (item.is_pretrained or (is_static and item.is_sequential))
-        }
-        selected = {
-            name: known[name]
-            for name in (format_1_defaults if set(stored or ()) == format_1_defaults else list_defaults())
-        }
+        selected = {name: known[name] for name in map(_find_name, stored or list_defaults())}
         if path:
             selected = {method.name: method for method in _read_methods(path, known)}
         if method_names is not None:

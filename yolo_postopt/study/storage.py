@@ -13,9 +13,9 @@ from optuna.samplers import BaseSampler, RandomSampler, TPESampler
 
 from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.utils.errors import PostoptError
-from yolo_postopt.utils.redaction import redact_credentials
 
-_UNCOMPARED_SETTINGS = ("trials", "holdout")
+_UNCOMPARED_SETTINGS = ("trials", "holdout", "quantize")  # trials at another precision are scored again
+_NAMED_METHODS_KEY = "named_methods"
 _SETTINGS_TIMEOUT = 2  # seconds
 _MAX_ATTEMPTS = 3  # processes that start together race to create the tables
 
@@ -64,20 +64,25 @@ def open_optuna_study(config: TuningConfig, identity: Mapping[str, Any]) -> optu
     for attempt in range(_MAX_ATTEMPTS):
         try:
             study, is_compatible = _create_or_load(
-                config.storage, name, sampler, list_settings(), is_default_name=not config.study_name
+                config.storage,
+                name,
+                sampler,
+                list_settings() | {_NAMED_METHODS_KEY: bool(config.methods)},
+                is_default_name=not config.study_name,
             )
             break
         except Exception as error:  # each database driver has its own exception types
             if attempt == _MAX_ATTEMPTS - 1:
                 cause = str(error.__cause__ or error).splitlines()[0]
-                raise PostoptError(redact_credentials(f"cannot open storage={config.storage}: {cause}")) from None
+                raise PostoptError(f"cannot open storage={config.storage}: {cause}") from None
             time.sleep(0.5)
     if not is_compatible:
         raise PostoptError(f"the stored study '{name}' was not made by yolo-postopt. Pass another study_name=.")
     settings = list_settings(stored := get_stored_settings(study))
-    if differing_keys := [
-        key for key in sorted(stored.keys() | settings.keys()) if stored.get(key) != settings.get(key)
-    ]:
+    if stored.get(_NAMED_METHODS_KEY) and not (config.methods or config.space):  # an option, so it must be repeated
+        settings["methods"] = None
+    compared_keys = sorted((stored.keys() | settings.keys()) - {*_UNCOMPARED_SETTINGS, _NAMED_METHODS_KEY})
+    if differing_keys := [key for key in compared_keys if stored.get(key) != settings.get(key)]:
         details = "; ".join(f"{key} is {stored.get(key)} there and {settings.get(key)} here" for key in differing_keys)
         raise PostoptError(f"the stored study '{name}' has other settings: {details}. Pass another study_name=.")
     return study

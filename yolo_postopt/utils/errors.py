@@ -3,11 +3,16 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from yolo_postopt.utils.redaction import redact_credentials
+
 _MAX_LISTED_NAMES = 30
 
 
 class PostoptError(ValueError):
     """Invalid input. The message names the cause; commands print it without a traceback and exit with status 2."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(redact_credentials(item) if isinstance(item, str) else item for item in arguments))
 
 
 class CheckError(PostoptError):

@@ -14,7 +14,12 @@ from numba import types
 from numba.core import event
 from numba.extending import intrinsic, register_jitable
 
+from yolo_postopt.utils.errors import PostoptError
+from yolo_postopt.utils.kernel_cache import KernelCache
 from yolo_postopt.utils.threads import CPU_COUNT
+
+if numba.config.DISABLE_JIT:
+    raise PostoptError("NUMBA_DISABLE_JIT is set, but the kernels of yolo-postopt run only when compiled; unset it")
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -28,11 +33,10 @@ _DIGEST = hashlib.sha256(b"".join(_SOURCES)).hexdigest()[:8]
 def kernel(function: _Function) -> _Function:
     """Compile a function that Python calls, on first use, and cache the result on disk."""
     function.__qualname__ += f"_{_DIGEST}"
-    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-    try:
-        return cast(_Function, numba.njit(cache=True, **options)(function))
-    except RuntimeError:  # no source file, or neither the install directory nor the home directory is writable
-        return cast(_Function, numba.njit(**options)(function))
+    dispatcher = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    with suppress(RuntimeError):  # no source file, or neither the install directory nor the home directory is writable
+        dispatcher._cache = KernelCache(function)
+    return cast(_Function, dispatcher)
 
 
 def helper(function: _Function, **options: Any) -> _Function:
@@ -98,7 +102,9 @@ def share_compilation(module_name: str, *arguments: str) -> Iterator[None]:
         if CPU_COUNT > 1 and dispatcher.stats.cache_path and Path(sys.executable).name.lower().startswith("python"):
             with suppress(OSError):  # the block compiles whatever is missing
                 command = [sys.executable, "-P", "-m", module_name, *arguments]
-                process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL))
+                process = stack.enter_context(
+                    subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+                )
                 stack.callback(process.kill)
 
     with ExitStack() as stack, event.install_listener("numba:compile", _CompilationListener(start_process)):

@@ -13,6 +13,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from yolo_postopt.utils.redaction import redact_credentials
+
 _NON_INTERACTIVE_REFRESH_SECONDS = 30
 _PARENT = logging.getLogger("ultralytics")
 LOGGER = _PARENT.getChild("postopt")
@@ -26,7 +28,15 @@ class _FallbackHandler(logging.Handler):
             print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
+def _redact_record(record: logging.LogRecord) -> bool:
+    record.msg = redact_credentials(record.getMessage())
+    record.args = ()
+    return True
+
+
 LOGGER.addHandler(_FallbackHandler())
+LOGGER.addFilter(_redact_record)
+_PARENT.addFilter(_redact_record)  # Ultralytics logs the URLs that this package passes to it
 if not _PARENT.handlers:
     _is_verbose = os.environ.get("YOLO_VERBOSE", "true").strip().lower() in ("1", "true", "yes", "on", "y", "t")
     _PARENT.setLevel(_PARENT.level or (logging.INFO if _is_verbose else logging.ERROR))

@@ -11,7 +11,6 @@ from yolo_postopt.integrations.mlflow.bundle import BUNDLE_PATH, MEMBER_DIRECTOR
 from yolo_postopt.integrations.mlflow.store import MlflowStore, access_store
 from yolo_postopt.recipe.schema import RecipeConfig
 from yolo_postopt.utils.errors import PostoptError
-from yolo_postopt.utils.redaction import redact_credentials
 from yolo_postopt.utils.yaml_io import parse_yaml, read_yaml_bytes
 
 _downloaded_recipes: dict[tuple[str, str], Path] = {}  # by the store's URI and the recipe's
@@ -36,7 +35,7 @@ def download_recipe(uri: str) -> Path:
                 paths.append(download(store, uri, directory))
 
             if cause := access_store(store, connect_and_download):
-                raise PostoptError(redact_credentials(f"could not load {uri} from MLflow at {store.uri}: {cause}"))
+                raise PostoptError(f"could not load {uri} from MLflow at {store.uri}: {cause}")
             _downloaded_recipes[key] = paths[0]
         return _downloaded_recipes[key]
 

@@ -29,6 +29,7 @@ _MIN_TRANSFER_RATE = 100_000  # bytes per second
 _METRICS_PER_CALL, _PARAMS_PER_CALL = 900, 100
 _MAX_RUN_NAME_LENGTH, _MAX_DATASET_NAME_LENGTH = 250, 500
 _TIMEOUT_VARIABLE = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+_HIDDEN_LINKS_VARIABLE = "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"
 Finisher = Callable[["MlflowStore", str], None]  # receives the store and the id of a run
 
 
@@ -67,6 +68,18 @@ def disable_telemetry() -> None:
         os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
         if telemetry := sys.modules.get("mlflow.telemetry"):
             telemetry.set_telemetry_client()
+
+
+@contextmanager
+def hide_run_links() -> Iterator[None]:
+    """Within the block, MLflow prints no link to a finished run. It has the store's password, and an emoji."""
+    is_set = _HIDDEN_LINKS_VARIABLE in os.environ
+    os.environ.setdefault(_HIDDEN_LINKS_VARIABLE, "true")
+    try:
+        yield
+    finally:
+        if not is_set:
+            os.environ.pop(_HIDDEN_LINKS_VARIABLE, None)
 
 
 def _to_sqlite_uri(path: Path) -> str:
@@ -296,7 +309,8 @@ def access_store(store: MlflowStore, operation: Callable[[], None]) -> str | Non
 
     def run_operation() -> None:
         try:
-            operation()
+            with hide_run_links():
+                operation()
         except Exception as error:  # stores, drivers and artifact back ends each have errors of their own
             failures.append(error)
 
@@ -315,7 +329,7 @@ def access_store(store: MlflowStore, operation: Callable[[], None]) -> str | Non
             os.environ.pop(name, None)
     if failures or worker.is_alive():
         cause = failures[0] if failures else "the request timed out"
-        return str(cause).strip().split("\n")[0][:300] or repr(cause)
+        return str(cause).strip().split("\n")[0] or repr(cause)
     return None
 
 

@@ -24,6 +24,7 @@ from yolo_postopt.study.results import RESULTS_VERSION
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import DEFAULT_PROJECT
 from yolo_postopt.utils.logging import LOGGER
+from yolo_postopt.utils.redaction import redact_credentials
 from yolo_postopt.utils.shell import quote_argument
 from yolo_postopt.utils.yaml_io import format_yaml
 
@@ -87,6 +88,8 @@ class SavedStudy:
             if file_name != "report.html" or (directory / file_name).exists():
                 with _name_file_in_errors(directory / file_name):
                     self._texts[file_name] = (directory / file_name).read_text(encoding="utf-8-sig")
+        for file_name in self._texts.keys() & {"results.json", "report.html"}:  # release 0.2.0 stored a URL's query
+            self._texts[file_name] = redact_credentials(self._texts[file_name])
         if "report.html" in self._texts and not log_images:
             self._texts["report.html"] = _remove_images(self._texts["report.html"])
         with _name_file_in_errors(directory / "results.json"):
@@ -125,11 +128,12 @@ class SavedStudy:
 
     def log(self, bundle: ModelBundle | None = None, registered_name: str | None = None) -> str | None:
         """Log the study, with `bundle` as its model. Returns why the store could not be written, or None."""
+        is_deployable = self._params["verdict"] != "infeasible" or self._recipe.allow_infeasible
+        if bundle and not is_deployable:
+            LOGGER.warning("The recipe does not meet its constraints, so no model is logged or registered")
+            bundle = None
         if bundle:
             bundle.add_recipe(self._recipe)
-        if registered_name and self._params["verdict"] == "infeasible":
-            LOGGER.warning(f"The recipe does not meet the constraint, so it is not registered as '{registered_name}'")
-            registered_name = None
         model_uris = []
 
         def add_model(store: MlflowStore, run_id: str) -> None:

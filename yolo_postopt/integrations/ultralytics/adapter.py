@@ -13,7 +13,7 @@ from ultralytics.utils.checks import check_imgsz
 from yolo_postopt.inference.decoding import ForwardOutput
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.preprocessing import stack_inputs
-from yolo_postopt.integrations.ultralytics.arguments import override_input, override_steps
+from yolo_postopt.integrations.ultralytics.arguments import normalize_precision, override_input, override_steps
 from yolo_postopt.integrations.ultralytics.compatibility import IS_LEGACY, PREDICT_IOU
 from yolo_postopt.recipe.views import MAX_INPUT_SIDE
 from yolo_postopt.structures.model_spec import DEFAULT_MAX_DET, TASKS, InputSpec, ModelSpec, OutputSpec
@@ -54,6 +54,10 @@ class ModelAdapter:
             raise PostoptError("this export has a recipe built in, and takes no other; use its .pt file for that")
         self.device = model.device if model_format else next(model.parameters()).device
         self.is_half = bool(getattr(model, "fp16", False))
+        exported_precision = metadata.get("args", {}).get("quantize")
+        self.precision: int | str = 16 if self.is_half else 32  # the value of `quantize` that describes it
+        if exported_precision not in (None, 32) or (not is_export and has_quantized_layers(module)):
+            self.precision = exported_precision or 8
         self.channels = int(getattr(model, "channels", None) or getattr(module, "yaml", {}).get("channels", 3))
         self.max_det: int | None = None
         self._reuses_buffers = is_export  # TensorRT and ONNX Runtime on CUDA write every output to the same memory
@@ -100,6 +104,18 @@ class ModelAdapter:
         if self.input_spec.is_fixed:
             recipe.input_config.validate_fixed_size(self.input_spec.imgsz)
         return override_steps(recipe, explicit, is_agnostic=is_agnostic, is_nms_free=is_nms_free)
+
+    def validate_precision(self, quantize: int | str | None) -> None:
+        """Raise `PostoptError` unless the network runs at the precision `quantize`, which Ultralytics may ignore."""
+        if quantize is None or (requested := normalize_precision(quantize)) == self.precision:
+            return
+        advice = f"Export the model with quantize={requested}, and pass that file as model="
+        if requested == 16:
+            advice = f"A .pt file runs in 16 bits on a GPU only. {advice}"
+        raise PostoptError(
+            f"quantize={quantize} cannot be used: on the device {self.device}, this model runs at "
+            f"quantize={self.precision}. {advice}, or leave the argument out"
+        )
 
     def warn_about_built_in_nms(self, recipe: Recipe | None = None) -> None:
         if self.has_built_in_nms and not (recipe and recipe.is_ultralytics_nms):
@@ -158,6 +174,11 @@ class ModelAdapter:
         backend = AutoBackend(module, device=self.device, fp16=self.is_half, verbose=False, end2end=False).eval()
         size = imgsz or checkpoint.get("train_args", {}).get("imgsz") or self.input_spec.imgsz
         return ModelAdapter(backend, task, size, self.output_spec.flip_idx)
+
+
+def has_quantized_layers(module: torch.nn.Module) -> bool:
+    """Return whether `module` comes from a quantization-aware training, so that it rounds to 8 bits."""
+    return any(type(layer).__name__ == "QuantConv2d" for layer in module.modules())
 
 
 def unwrap_predictions(output: Any) -> torch.Tensor:

@@ -9,6 +9,7 @@ from ultralytics.utils.checks import check_imgsz
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.structures.model_spec import DEFAULT_MAX_DET
 from yolo_postopt.utils.errors import PostoptError
+from yolo_postopt.utils.validation import parse_list
 
 # These act on code that a recipe replaces, so each is either honored or rejected by name.
 HANDLED_ARGUMENTS = frozenset({
@@ -60,10 +61,23 @@ def rename_deprecated(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 def validate_values(arguments: Mapping[str, Any]) -> Any:
     """Return Ultralytics' settings for `arguments`, after its own check. `classes` is exempt, as it may hold names."""
+    _validate_imgsz(arguments.get("imgsz"))
     try:
         return get_cfg(overrides={key: value for key, value in arguments.items() if key != "classes"})
     except (TypeError, ValueError) as error:
         raise PostoptError(str(error)) from None
+
+
+def _validate_imgsz(imgsz: Any) -> None:
+    sides = parse_list(imgsz) if isinstance(imgsz, str | list | tuple) else [imgsz]
+    is_valid = len(sides) in (1, 2) and all(str(side).isdecimal() and int(side) > 0 for side in sides)
+    if imgsz is not None and not is_valid:
+        raise PostoptError(f"imgsz must be one positive integer, or two for height and width, got {imgsz}")
+
+
+def normalize_precision(quantize: int | str) -> int | str:
+    """Return Ultralytics' own spelling of a value of `quantize`, such as 16 for `fp16`."""
+    return validate_values({"quantize": quantize}).quantize
 
 
 def resolve_arguments(recipe: Recipe, explicit: Mapping[str, Any], mode: str) -> dict[str, Any]:
@@ -73,9 +87,12 @@ def resolve_arguments(recipe: Recipe, explicit: Mapping[str, Any], mode: str) ->
         PostoptError: If one of the caller's `explicit` arguments conflicts with the recipe.
     """
     _reject_unsupported(recipe, explicit, mode)
+    _validate_imgsz(explicit.get("imgsz"))
     config, arguments = override_input(recipe, explicit).input_config, dict[str, Any]()
     if (size := config.imgsz) is not None:
         arguments["imgsz"] = size[0] if size[0] == size[1] else list(size)  # validators warn about any list
+    if config.quantize and "quantize" not in explicit:
+        arguments["quantize"] = config.quantize
     if config.nms_free:
         arguments["nms"] = False
     if recipe.max_det and "max_det" not in explicit:  # an NMS-free head outputs no more boxes than this

@@ -11,10 +11,10 @@ from ultralytics.utils.metrics import mask_iou
 
 from yolo_postopt.evaluation.capture import Capture
 from yolo_postopt.evaluation.overlaps import MIN_MATCH_IOU, SparseOverlaps
-from yolo_postopt.evaluation.protocols import BoxProtocol, KeypointProtocol, MaskProtocol, PolygonProtocol
+from yolo_postopt.evaluation.protocols import KeypointProtocol, MaskProtocol
 from yolo_postopt.inference.decoding import OUTPUT_FIELDS, ForwardOutput, decode_outputs
 from yolo_postopt.inference.plan import CandidateFilter
-from yolo_postopt.integrations.ultralytics.compatibility import IS_LEGACY, prepare_ground_truth
+from yolo_postopt.integrations.ultralytics.compatibility import IS_LEGACY, get_box_protocol, prepare_ground_truth
 from yolo_postopt.integrations.ultralytics.images import get_batch_transforms, read_originals
 from yolo_postopt.integrations.ultralytics.masks import compute_masks
 from yolo_postopt.integrations.ultralytics.runner import MultiViewRunner
@@ -34,6 +34,14 @@ def capture_split(split: Split, views: Sequence[View], images: Sequence[int] | N
     """Yield the capture of `images`, by default all, in batches."""
     runner = MultiViewRunner(split.adapter, views)
     return (_capture_batch(split, runner, batch) for batch in split.generate_batches(images))
+
+
+def read_ground_truth(split: Split) -> Detections:
+    """Return the ground truth that `capture_split` gives, without running the network."""
+    batches = split.generate_batches(range(len(split.files)))
+    return Detections.concatenate(
+        [_convert_targets(prepare_ground_truth(split.validator, item), get_batch_transforms(item)) for item in batches]
+    )
 
 
 def measure_forward_milliseconds(split: Split, views: Sequence[View]) -> dict[int, float]:
@@ -58,14 +66,12 @@ def _capture_batch(split: Split, runner: MultiViewRunner, batch: dict[str, Any])
             candidates = candidates.filter(np.isin(candidates.detections.classes, split.classes))
         candidates.detections.classes = np.zeros_like(candidates.detections.classes)
     detections, transforms = candidates.detections, get_batch_transforms(batch)
-    targets, protocol = prepare_ground_truth(split.validator, batch), BoxProtocol()
+    targets, protocol = prepare_ground_truth(split.validator, batch), get_box_protocol(split.adapter.output_spec.task)
     if split.adapter.output_spec.task == "segment":
         protocol = MaskProtocol(_compute_mask_overlaps(detections, outputs, targets, transforms, split.validator))
         detections = detections.replace(protocol_row=detections.index)
     elif split.adapter.output_spec.task == "pose":
         protocol = KeypointProtocol(tuple(split.validator.sigma.tolist()))
-    elif split.adapter.output_spec.task == "obb" and not IS_LEGACY:
-        protocol = PolygonProtocol()
     return Capture(
         candidates.replace_detections(detections.drop(*OUTPUT_FIELDS)), _convert_targets(targets, transforms),
         split.adapter.create_model_spec(), tuple(batch["im_file"]), protocol, split.ap_integration,

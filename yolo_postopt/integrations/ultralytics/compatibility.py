@@ -6,15 +6,22 @@ from unittest.mock import patch
 
 import torch
 from ultralytics import utils
+from ultralytics.utils import downloads
 from ultralytics.utils.metrics import compute_ap
 
 from yolo_postopt.evaluation.capture import ApIntegration
+from yolo_postopt.evaluation.protocols import BoxProtocol, PolygonProtocol
 from yolo_postopt.integrations.ultralytics.versions import MIN_CURRENT_VERSION, create_version_error, get_version
 from yolo_postopt.structures.model_spec import DEFAULT_IOU
+from yolo_postopt.utils.redaction import redact_credentials
 
 IS_LEGACY = get_version() < MIN_CURRENT_VERSION
 PREDICT_IOU: float = DEFAULT_IOU if IS_LEGACY else utils.PREDICT_IOU
 _AP_AT_HALF_RECALL: dict[ApIntegration, float] = {"trapezoid": 0.495, "mean": 51 / 101}
+
+
+# The progress bar of a download bypasses the logger, and shows the user part of its URL.
+downloads.clean_url = lambda url: redact_credentials(utils.clean_url(url))
 
 
 def require_methods(base: type, names: Iterable[str]) -> None:
@@ -39,6 +46,11 @@ def detect_ap_integration() -> ApIntegration:
         if abs(value - expected) < 1e-6:
             return integration
     raise create_version_error("it computes AP in another way")
+
+
+def get_box_protocol(task: str) -> BoxProtocol:
+    """Return how val matches the boxes of this task to labels."""
+    return PolygonProtocol() if task == "obb" and not IS_LEGACY else BoxProtocol()
 
 
 def prepare_ground_truth(validator: Any, batch: dict[str, Any]) -> list[dict[str, Any]]:

@@ -1,6 +1,6 @@
 """Running an export as Ultralytics alone does, beside predict with its recipe."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
 from itertools import cycle, islice
@@ -78,17 +78,25 @@ def convert_results(results: Any) -> Detections:
 
 
 def compare_export(
-    path: Path, reference: ReferencePredictor, files: Sequence[str] | None, tolerance: Tolerance, batch_size: int
+    path: Path,
+    reference: ReferencePredictor,
+    *,
+    files: Sequence[str] | None,
+    tolerance: Tolerance,
+    batch_size: int,
+    client_arguments: Mapping[str, Any],
 ) -> Agreement:
-    """Compare the export with `reference` on `files`, or on sample images. `tolerance` is in pixels of the input."""
+    """Compare the export with `reference` on `files`, or on sample images.
+
+    The export runs with Ultralytics' defaults, apart from `client_arguments`. `tolerance` is in pixels of the input.
+    """
     spec, agreement = reference.spec, Agreement(tolerance)
     images: Iterable[np.ndarray] = (
         _create_sample_images(reference)
         if files is None
         else (read_model_input(file, reference.channels) for file in files)
     )
-    arguments = {"imgsz": list(spec.input_spec.imgsz), "conf": 0.0, "max_det": spec.plan.max_det, "rect": True}
-    predictor = reference.base(overrides=reference.settings | arguments)
+    predictor = reference.base(overrides={**reference.settings, "rect": True, **client_arguments})
     with suppress_info_messages(), run_openvino_in_32_bits() if path.is_dir() else nullcontext():
         predictor.setup_model(str(path), verbose=False)
     if spec.is_dynamic and not spec.pads_input:
@@ -97,5 +105,7 @@ def compare_export(
     while batch := list(islice(images, batch_size)):
         for image, results in zip(batch, predictor(source=list(islice(cycle(batch), batch_size))), strict=False):
             scale = max(np.divide(image.shape[:2], spec.input_spec.imgsz))
-            agreement = agreement.add_image(convert_results(reference.predict(image)), convert_results(results), scale)
+            expected = convert_results(reference.predict(image))
+            expected.scores = spec.convert_scores(expected.scores)
+            agreement = agreement.add_image(expected, convert_results(results), scale)
     return agreement

@@ -16,10 +16,13 @@ from yolo_postopt.graph import joining
 from yolo_postopt.graph.postprocessor import GraphPostprocessor
 from yolo_postopt.graph.spec import GraphSpec
 from yolo_postopt.graph.views import run_views
+from yolo_postopt.inference.export_limits import MAX_STATIC_TOP_K
 from yolo_postopt.integrations.ultralytics.adapter import RECIPE_METADATA_KEY, unwrap_predictions
+from yolo_postopt.integrations.ultralytics.origin import drop_origin
 from yolo_postopt.integrations.ultralytics.reference import ReferencePredictor
-from yolo_postopt.utils.errors import PostoptError
+from yolo_postopt.utils.errors import CheckError, PostoptError
 from yolo_postopt.utils.logging import suppress_info_messages
+from yolo_postopt.utils.redaction import redact_credentials
 
 
 class RecipeExporter(Exporter):
@@ -34,7 +37,9 @@ class RecipeExporter(Exporter):
         self, spec: GraphSpec, check: Callable[[Path], None], overrides: Mapping[str, Any], callbacks: Any
     ) -> None:
         super().__init__(overrides=dict(overrides), _callbacks=callbacks)
-        self._spec, self._check = spec, check
+        self._spec = spec
+        self._check = check
+        self._requested_precision = self.args.quantize or 32
 
     def export_onnx(self, *args: Any, **kwargs: Any) -> str:
         return self._export_checked(self._write_onnx) if self.args.format == "onnx" else self._write_onnx()
@@ -51,6 +56,11 @@ class RecipeExporter(Exporter):
     def _write_onnx(self) -> str:
         path = super().export_onnx()
         joining.append_to_onnx(Path(path), self._postprocessor, self._example)
+        if self._spec.is_static and (count := joining.find_max_top_k(Path(path))) > MAX_STATIC_TOP_K:
+            raise CheckError(
+                f"the static graph has a TopK of {count:,} rows, above TensorRT's limit of {MAX_STATIC_TOP_K:,}, so it "
+                "was not saved. Lower max_det="
+            )
         return path
 
     def _write_openvino(self) -> str:
@@ -77,9 +87,15 @@ class RecipeExporter(Exporter):
         self._postprocessor = GraphPostprocessor(spec, anchor_counts)
         self.model.forward = partial(run_views, spec, network)
         self.metadata["args"]["nms"] = True
-        self.metadata[RECIPE_METADATA_KEY] = json.dumps(spec.recipe.to_dict())
+        self.metadata[RECIPE_METADATA_KEY] = json.dumps(drop_origin(spec.recipe).to_dict())
+        self.metadata["description"] = redact_credentials(self.metadata["description"])  # it names the training data
 
     def _export_checked(self, write: Callable[[], Any]) -> str:
+        if (precision := self.args.quantize or 32) != self._requested_precision:
+            raise CheckError(
+                f"Ultralytics would export this model with quantize={precision}, not {self._requested_precision}, so it "
+                "was not saved. A quantization-aware checkpoint has 8 bits, and TorchScript has 16 only with device=0"
+            )
         self._add_views()
         file = self.file
         with tempfile.TemporaryDirectory(dir=file.parent, prefix=f".{file.stem}-export-") as staging_directory:

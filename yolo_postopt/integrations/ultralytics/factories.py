@@ -1,5 +1,6 @@
 """Creating validator and predictor classes that carry a recipe."""
 
+import copyreg
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -30,13 +31,24 @@ _REQUIRED_METHODS = {
 _MODEL_FAMILIES = ("YOLO", "YOLOWorld", "YOLOE", "RTDETR")
 
 
+class _RecipeClass(type):
+    """The type of a class that no module has as an attribute, and that is therefore pickled by its arguments."""
+
+    base: type
+    recipe: Recipe
+    role: Role
+
+
 @lru_cache(maxsize=32)
 def create_recipe_class(base: type, recipe: Recipe, role: Role) -> Any:
     """Cached, because Ultralytics sets a model up again whenever its predictor's class changes."""
     require_methods(base, _REQUIRED_METHODS[role])
     predictor_mixin = FixedInputPredictor if recipe.has_fixed_input else RecipePredictor
     mixin = RecipeValidator if role == "validator" else predictor_mixin
-    return type(f"Recipe{base.__name__}", (mixin, base), {"recipe": recipe, "base": base})
+    return _RecipeClass(f"Recipe{base.__name__}", (mixin, base), {"recipe": recipe, "base": base, "role": role})
+
+
+copyreg.pickle(_RecipeClass, lambda cls: (create_recipe_class, (cls.base, cls.recipe, cls.role)))
 
 
 def get_default_class(model: Any, role: Role) -> Any:

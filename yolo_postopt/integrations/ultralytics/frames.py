@@ -17,7 +17,6 @@ from yolo_postopt.evaluation.groups import sort_naturally
 from yolo_postopt.integrations.ultralytics.images import try_read_model_input
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import PathLike
-from yolo_postopt.utils.redaction import redact_credentials
 
 _LIVE_SOURCE = re.compile(r"\d+|screen( .*)?|\w\w+://.*|.*\.streams")
 
@@ -91,9 +90,7 @@ def _list_files(source: PathLike) -> list[Path]:
     if os.path.exists(path):  # noqa: PTH110, as `Path.exists` raises for a name that is too long
         paths = list(path.iterdir()) if path.is_dir() else [path]
     elif _LIVE_SOURCE.fullmatch(text):
-        raise PostoptError(
-            f"source '{redact_credentials(text)}' is a camera, a stream or a URL; save it to a video or to images first"
-        )
+        raise PostoptError(f"source '{text}' is a camera, a stream or a URL; save it to a video or to images first")
     elif not (paths := list(map(Path, glob.glob(str(path), recursive=True)))):  # noqa: PTH207, as it may be absolute
         raise PostoptError(f"source '{source}' {'matches no file' if '*' in text else 'does not exist'}")
     if files := [

@@ -20,7 +20,10 @@ from yolo_postopt.utils.files import compute_fingerprint, hash_file
 
 def load_model(model: Any, task: str | None = None) -> Model:
     """`model` is a path or an Ultralytics model."""
-    return model if isinstance(model, Model) else YOLO(str(model), task=task)
+    try:
+        return model if isinstance(model, Model) else YOLO(str(model), task=task)
+    except ConnectionError as error:  # its traceback would show the credentials of the URL
+        raise PostoptError(f"model={model}: {error}") from None
 
 
 def resolve_member_paths(members: Sequence[Any]) -> list[Path]:
@@ -41,6 +44,7 @@ def load_adapter_for_recipe(model: Model, recipe: Recipe, arguments: Mapping[str
     """Set `model` up as predict does for `recipe`, and return it and the recipe with `arguments` applied."""
     resolved_arguments = {**arguments, **resolve_arguments(recipe, arguments, "predict")}
     adapter = load_adapter(model, resolved_arguments, recipe.input_config.flip_idx)
+    adapter.validate_precision(arguments.get("quantize"))
     adapter.warn_about_built_in_nms(recipe)
     return adapter, adapter.adapt_recipe(recipe, arguments, is_agnostic=bool(arguments.get("agnostic_nms")))
 
@@ -59,7 +63,7 @@ def load_data(data: object, split: str) -> dict[str, Any]:
         # Older releases would download a font that only their own plots use.
         with patch("ultralytics.data.utils.check_font", create=True):
             return check_det_dataset(str(convert_ndjson_to_yolo_if_needed(str(data))), split=split)
-    except (FileNotFoundError, SyntaxError, TypeError, ValueError, AssertionError) as error:
+    except (OSError, SyntaxError, TypeError, ValueError, AssertionError) as error:
         raise PostoptError(f"data={data}: {str(error).strip()}") from None
 
 

@@ -66,7 +66,7 @@ def load_recipe(source: RecipeSource) -> Recipe:
 
 
 def drop_origin(recipe: Recipe) -> Recipe:
-    """Return `recipe` for a run in which other weights are expected, and need no warning."""
+    """Return `recipe` for a checkpoint or an export. Those are shared, and `origin` has costs and statistics."""
     return recipe.replace(origin=None)
 
 

@@ -25,6 +25,7 @@ from yolo_postopt.integrations.ultralytics.origin import warn_about_other_weight
 from yolo_postopt.integrations.ultralytics.results import FeatureMaps, create_results
 from yolo_postopt.integrations.ultralytics.runner import MultiViewRunner, wrap_raw_output
 from yolo_postopt.integrations.ultralytics.trackers import TrackerScoreScale
+from yolo_postopt.recipe.guarantee import validate_deployable, warn_about_void_guarantee
 from yolo_postopt.structures.image_transform import ImageTransform, create_letterbox
 from yolo_postopt.structures.model_spec import DEFAULT_MAX_DET, InputSpec
 from yolo_postopt.utils.errors import PostoptError
@@ -50,16 +51,18 @@ class RecipePredictor(PredictorMixin):
     base: ClassVar[type]
 
     def __init__(self, cfg: Any = DEFAULT_CFG, overrides: Any = None, _callbacks: Any = None) -> None:
+        validate_deployable(self.recipe)
         super().__init__(cfg, overrides, _callbacks)
         if (task := get_cfg(cfg, overrides).task) != self.args.task and "task" in (overrides or {}):
             raise PostoptError(f"this predictor is for task '{self.args.task}'; pass task='{task}' for this model")
         self._reset_state()
         call = calls.find_model_call()
-        self._pending_call: _Call | None = _Call(call and call["kwargs"], calls.get_explicit_arguments(call, overrides))
-        self.args.__dict__.update(resolve_arguments(self.recipe, self._pending_call.explicit_arguments, self.args.mode))
+        explicit = calls.get_explicit_arguments(call, overrides)
+        self._pending_calls.append(_Call(call and call["kwargs"], explicit))
+        self.args.__dict__.update(resolve_arguments(self.recipe, explicit, self.args.mode))
 
     def _reset_state(self) -> None:
-        self._pending_call = None
+        self._pending_calls: list[_Call] = []  # those that have not started; only the first can be a stream
         self._model_key: tuple[object, ...] = ()
 
     @classmethod
@@ -68,6 +71,7 @@ class RecipePredictor(PredictorMixin):
         is_compatible = type(predictor) is not cls and getattr(predictor, "base", type(predictor)) is cls.base
         if not (is_compatible and hasattr(predictor, "trackers")):
             return
+        validate_deployable(cls.recipe)
         model = predictor.model
         if not cls.recipe.input_config.nms_free or model.format != "pt" or model.end2end or predictor.scale_fill:
             predictor.__class__ = cls
@@ -84,7 +88,7 @@ class RecipePredictor(PredictorMixin):
         """
         if (call := calls.get_model_call(sys._getframe(1))) is None or "predictor" not in call:
             return True
-        if self._pending_call and self._pending_call.kwargs is call["kwargs"]:
+        if any(pending.kwargs is call["kwargs"] for pending in self._pending_calls):
             return True
         uses_recipe = call["predictor"] is type(self)
         has_selected_head = self.recipe.input_config.nms_free and self.model.format == "pt" and self.model.end2end
@@ -92,15 +96,17 @@ class RecipePredictor(PredictorMixin):
             return False
         if not IS_LEGACY and self._lock.locked() and self.stream:
             return False  # Ultralytics would create another predictor of this class, even for a call without a recipe
-        is_busy = self._pending_call is not None or self._lock.locked()
+        if self._pending_calls and call["stream"]:
+            return False  # two streams may start in either order, or run in turn
+        is_busy = bool(self._pending_calls) or self._lock.locked()
         if (is_busy or not uses_recipe) and not hasattr(self, "trackers"):
             return False
-        self._pending_call = _Call(call["kwargs"], calls.get_explicit_arguments(call), uses_recipe)
+        self._pending_calls.append(_Call(call["kwargs"], calls.get_explicit_arguments(call), uses_recipe))
         return True
 
     def setup_source(self, *args: Any, **kwargs: Any) -> None:
-        if self._pending_call:
-            (_, self._explicit, self._uses_recipe), self._pending_call = self._pending_call, None
+        if self._pending_calls:
+            _, self._explicit, self._uses_recipe = self._pending_calls.pop()
         self._score_scale: TrackerScoreScale | None = None
         if self._uses_recipe:
             self.args.__dict__.update(resolve_arguments(self.recipe, self._explicit, self.args.mode))
@@ -122,6 +128,9 @@ class RecipePredictor(PredictorMixin):
             self.args.conf if uses_tracker_conf else self._explicit.get("conf")
         )
         self._plan = self._compile_plan(self._adapted_recipe)
+        if self._explicit.get("quantize") != 16:  # as in Ultralytics, predict falls back from 16 bits on a CPU
+            self._adapter.validate_precision(self._explicit.get("quantize"))
+        warn_about_void_guarantee(self.recipe, self._explicit)
         if is_new_model:
             warn_about_other_weights(self.recipe, self.model, self.args.model)
 
@@ -144,8 +153,10 @@ class RecipePredictor(PredictorMixin):
 
     def run_callbacks(self, event: str) -> None:
         scale = getattr(self, "_score_scale", None) if event == "on_predict_postprocess_end" else None
-        with scale.apply(self) if scale else nullcontext():
+        with scale.wrap_trackers(self.trackers) if scale else nullcontext():
             super().run_callbacks(event)
+        if scale:
+            self.results[:] = map(scale.filter_untracked_boxes, self.results)
         if event == "on_predict_start" and self.args.mode == "track" and self._uses_recipe:
             self._prepare_tracking(self.trackers[0])
 
@@ -157,12 +168,16 @@ class RecipePredictor(PredictorMixin):
             return
         has_several_passes = len(recipe.views) > 1 or any(view.tile for view in recipe.views)
         if getattr(self, "_hook", None) and has_several_passes and not reads_candidates:
-            raise PostoptError("re-identification with model: auto needs one pass per frame; name a ReID model")
+            raise PostoptError(
+                f"tracker={self.args.tracker} re-identifies boxes by the features of one forward pass, and this recipe "
+                "has several. Set 'with_reid: False' in that file, or use a recipe of one pass, such as auto"
+            )
         if recipe.has_thresholds:
             self._score_scale = TrackerScoreScale(self._plan.score_thresholds, tracker.args)
             if "conf" not in self._explicit and calls.STRICT_THRESHOLDS not in self._explicit:
                 self._conf = tuple(self._score_scale.min_scores.tolist())
                 self._plan = self._compile_plan(self._adapted_recipe)
+            self.args.conf = float(self._plan.score_thresholds.min())  # Ultralytics filters single images by it again
 
     def postprocess(self, preds: Any, img: torch.Tensor, orig_imgs: Any, **kwargs: Any) -> list[Results]:
         if not self._uses_recipe:
@@ -174,8 +189,9 @@ class RecipePredictor(PredictorMixin):
         is_exact = recipe.reproduces_ultralytics
         if (detections := collect_detections(outputs, plan)) is None:
             detections = run_plan(plan, decode_outputs(outputs, plan.candidate_filter, keeps_input_boxes=is_exact))
-        if self._score_scale:
-            detections = self._score_scale.limit_withheld_scores(detections)
+        if self._score_scale and "is_withheld" in detections.fields:
+            withheld_indices = np.unique(detections.get_image_indices()[detections.is_withheld])
+            self._score_scale.withheld_images = {id(images[index]) for index in withheld_indices}
         return [
             create_results(
                 self, index, image, detections.select_image(index), outputs,

@@ -17,6 +17,7 @@ from yolo_postopt.integrations.ultralytics.arguments import drop_none
 from yolo_postopt.integrations.ultralytics.factories import create_recipe_class, get_default_class
 from yolo_postopt.integrations.ultralytics.loading import validate_exportable
 from yolo_postopt.structures.class_map import ClassMap
+from yolo_postopt.structures.model_spec import DEFAULT_CONF, DEFAULT_MAX_DET
 from yolo_postopt.utils.errors import PostoptError
 
 # These apply to the export alone. The reference always runs in 32 bits.
@@ -30,6 +31,7 @@ class ReferencePredictor:
         validate_exportable(model)
         self.model, is_dynamic = model, bool(explicit.get("dynamic"))
         arguments = {key: value for key, value in explicit.items() if key not in _EXPORT_ARGUMENTS}
+        arguments["quantize"] = 32
         arguments = {key: value for key, value in arguments.items() if (key, value) != ("nms", True)}
         if arguments.get("classes") is not None:
             arguments["classes"] = ClassMap(list(model.names.values())).resolve_selection(arguments["classes"])
@@ -52,7 +54,26 @@ class ReferencePredictor:
             if not (rect and adapter.output_spec.is_nms_free):
                 break
         self.head_max_det = self._predictor.model.model.model[-1].max_det  # the rows of an NMS-free head
-        self.spec = GraphSpec(adapted_recipe, plan, adapter.input_spec, adapter.output_spec, is_static, is_dynamic)
+        self.spec = GraphSpec(
+            recipe=adapted_recipe,
+            predict_plan=plan,
+            input_spec=adapter.input_spec,
+            output_spec=adapter.output_spec,
+            is_static=is_static,
+            is_dynamic=is_dynamic,
+            passes_default_filter="conf" not in explicit,
+        )
+
+    def list_client_arguments(self) -> dict[str, Any]:
+        """Return the arguments without which Ultralytics' predict would not report all that the export outputs."""
+        spec, arguments = self.spec, dict[str, Any]()
+        if not spec.passes_default_filter and spec.plan.score_thresholds.min() < DEFAULT_CONF:
+            arguments["conf"] = 0.0
+        if spec.plan.max_det > getattr(self.base, "default_max_det", DEFAULT_MAX_DET):
+            arguments["max_det"] = spec.plan.max_det
+        if spec.is_dynamic:
+            arguments["imgsz"] = list(spec.input_spec.imgsz)
+        return arguments
 
     def _set_up_predictor(self, recipe: Recipe, arguments: Mapping[str, Any]) -> tuple[ModelAdapter, Recipe, Plan]:
         overrides = drop_none(self.model.overrides | arguments) | self.settings

@@ -1,5 +1,6 @@
 """Predicting with a recipe on encoded images, as a server receives them."""
 
+import re
 import tempfile
 import threading
 from pathlib import Path
@@ -16,7 +17,15 @@ from yolo_postopt.integrations.ultralytics.loading import load_model
 from yolo_postopt.utils.errors import PostoptError
 
 _TIFF_SIGNATURES = (b"II", b"MM")
+_HEIF_SIGNATURE = re.compile(rb".{4}ftyp(avi[fs]|hei[cx]|mif1)", re.DOTALL)  # AVIF and HEIC have one decoder
 _DECIMALS = 12  # preserves every float32 from 0.001 up
+
+
+def _detect_suffix(content: bytes) -> str:
+    """Return the suffix of a format for which Ultralytics selects a decoder by name, and else none."""
+    if content.startswith(_TIFF_SIGNATURES):
+        return ".tiff"
+    return ".avif" if _HEIF_SIGNATURE.match(content) else ""
 
 
 class ImagePredictor:
@@ -24,14 +33,16 @@ class ImagePredictor:
 
     def __init__(self, weights: Path, task: str, recipe: Recipe) -> None:
         self._model, self._lock = load_model(weights, task), threading.Lock()
-        self._predictor_class = create_recipe_class(get_default_class(self._model, "predictor"), recipe, "predictor")
+        base = create_recipe_class(get_default_class(self._model, "predictor"), recipe, "predictor")
+        # The only callbacks of this model would be Ultralytics' analytics.
+        self._predictor_class = type(base.__name__, (base,), {"run_callbacks": lambda self, event: None})
         self._channel_count = recipe.input_config.channels or 3
         self.predict_image(np.zeros((32, 32, self._channel_count), np.uint8))  # compiles before the first request
 
     def decode_image(self, content: bytes) -> np.ndarray:
         """Return the pixels that predict reads from a file with this content. Ultralytics decodes files only."""
         with tempfile.TemporaryDirectory() as directory:
-            path = Path(directory, "image.tiff" if content.startswith(_TIFF_SIGNATURES) else "image")
+            path = Path(directory, f"image{_detect_suffix(content)}")
             path.write_bytes(content)
             image = try_read_model_input(path, self._channel_count)
         if image is None:

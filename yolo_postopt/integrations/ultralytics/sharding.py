@@ -65,10 +65,14 @@ def capture_on_cluster(address: str, split: Split, views: Sequence[View], direct
         directory.name, model, split.data, split.name, {**split.arguments, "device": device}, views, adapter.max_det
     )
     results = cluster.map_unordered(_capture_shard, job, pending, uses_gpu=device.type == "cuda")
+    unsaved_shards = {}
     for path, capture in create_progress_bar(f"Capturing {split.name} on Ray", results, len(pending)):
-        save_capture([capture], path)
+        try:
+            save_capture([capture], path)
+        except OSError:
+            unsaved_shards[path] = capture
     for path in shards:
-        shard = load_capture(path)
+        shard = unsaved_shards.get(path) or load_capture(path)
         assert shard is not None
         yield shard
     shutil.rmtree(shard_directory, ignore_errors=True)

@@ -33,23 +33,23 @@ class SplitContent:
     def compute_fingerprint(self) -> str:
         return compute_fingerprint([*self.digests, *self.split.label_bytes])
 
-    def count_copies_in(self, other: "SplitContent", *, compare_pixels: bool) -> int:
-        """Count the images of `other` that are copies of these: in bytes, or with `compare_pixels` nearly."""
+    def find_copies_in(self, other: "SplitContent", *, compare_pixels: bool) -> np.ndarray:
+        """Return per image of `other` whether it copies one of these: in bytes, or with `compare_pixels` nearly."""
         digests, count = set(self.digests), len(self.digests)
         is_copy = np.array([digest in digests for digest in other.digests])
         if compare_pixels:
             combined = self.signatures.concatenate(other.signatures)
             components = find_components(combined.find_copies(), len(combined.files))
             is_copy |= np.isin(components[count:], components[:count]) & (other.signatures.box_counts > 0)
-        return int(is_copy.sum())
+        return is_copy
 
 
-def count_training_images(data: Mapping[str, Any], files: Sequence[str], digests: Sequence[bytes]) -> int:
-    """Count the `files`, with these `digests`, that have a byte copy in the data's `train` split."""
+def find_training_images(data: Mapping[str, Any], files: Sequence[str], digests: Sequence[bytes]) -> np.ndarray:
+    """Return per file, with these `digests`, whether it has a byte copy in the data's `train` split."""
     try:
         training_files = list_split_files(data.get("train") or [])
     except FileNotFoundError:  # the training images need not be on this machine
-        return 0
+        return np.zeros(len(files), np.bool_)
     sizes = set(map(os.path.getsize, files))
     same_size = [file for file in training_files if Path(file).is_file() and Path(file).stat().st_size in sizes]
     # Uncompressed images all have one size, so compare a part of each before reading it all.
@@ -58,7 +58,7 @@ def count_training_images(data: Mapping[str, Any], files: Sequence[str], digests
         file for file, probe in zip(same_size, map_in_threads(_read_probe, same_size), strict=True) if probe in probes
     ]
     training_digests = set(map_in_threads(hash_file, possible_copies))
-    return sum(digest in training_digests for digest in digests)
+    return np.array([digest in training_digests for digest in digests])
 
 
 def _read_probe(path: str) -> bytes:

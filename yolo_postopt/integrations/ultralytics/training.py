@@ -8,6 +8,7 @@ from typing import Any
 
 from ultralytics.nn.tasks import load_checkpoint
 from ultralytics.utils import RANK, YAML
+from ultralytics.utils.checks import check_file
 
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.plan import Mode, compile_recipe
@@ -31,14 +32,16 @@ def is_main_process() -> bool:
 
 def read_state(model: Any, resume: Any) -> dict[str, Any]:
     """Return `postprocess` and its options, from the interrupted training that `resume` continues; empty if none."""
-    if isinstance(resume, str | Path) and Path(resume).is_file():
-        module, checkpoint = load_checkpoint(resume)
+    if isinstance(resume, str | Path) and (path := check_file(resume, hard=False)):  # as the trainer finds it
+        module, checkpoint = load_checkpoint(path)
     else:
         module, checkpoint = model.model, model.ckpt or {}
     if not resume or checkpoint.get("optimizer") is None:  # Ultralytics then starts a new training
         return {}
     state = json.loads(getattr(module, STATE_ATTRIBUTE, "{}"))
-    return state if isinstance(state.get("postprocess", ""), str) else {"postprocess": Recipe(**state["postprocess"])}
+    if isinstance(state.get("postprocess", ""), str):
+        return state
+    return {"postprocess": drop_origin(Recipe(**state["postprocess"]))}
 
 
 def validate_resumable(state: Mapping[str, Any]) -> None:
@@ -50,7 +53,7 @@ def validate_resumable(state: Mapping[str, Any]) -> None:
 
 def record_state(state: Mapping[str, Any], previous_state: Mapping[str, Any], trainer: Any) -> None:
     """Attach `state` to the model that checkpoints save, as JSON text, so that they load without this package."""
-    # Checkpoints are shared, so they get no address with a password.
+    # Checkpoints are shared, so they get no URL with credentials.
     public = {
         key: value for key, value in state.items() if not isinstance(value, str) or redact_credentials(value) == value
     }
@@ -82,7 +85,7 @@ def replace_validator(recipe: Recipe, arguments: Mapping[str, Any], trainer: Any
         arguments
     )
     with calls.declare_arguments({key: value for key, value in explicit.items() if key not in ("rect", "compile")}):
-        validator_class = create_recipe_class(base, drop_origin(recipe), "validator")
+        validator_class = create_recipe_class(base, recipe, "validator")
         trainer.validator = validator_class(original.dataloader, original.save_dir, original.args, original.callbacks)
     # A recipe for other classes fails here, and not after the first epoch.
     compile_recipe(recipe, ModelSpec(tuple(map(str, trainer.data["names"].values()))), Mode.VAL)

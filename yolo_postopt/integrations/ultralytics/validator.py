@@ -23,6 +23,8 @@ from yolo_postopt.integrations.ultralytics.images import get_batch_transforms, r
 from yolo_postopt.integrations.ultralytics.masks import compute_masks
 from yolo_postopt.integrations.ultralytics.origin import warn_about_other_weights
 from yolo_postopt.integrations.ultralytics.runner import MultiViewRunner, wrap_raw_output
+from yolo_postopt.recipe.counting import DEFAULT_MATCH_IOU, CountingRules
+from yolo_postopt.recipe.guarantee import warn_about_void_guarantee
 from yolo_postopt.structures.detections import Detections
 from yolo_postopt.structures.image_transform import ImageTransform
 from yolo_postopt.utils.errors import PostoptError
@@ -61,7 +63,9 @@ class RecipeValidator(ValidatorMixin):
         if task not in (None, self.args.task):
             raise PostoptError(f"this validator is for task '{self.args.task}'; pass task='{task}' for this model")
         self.args.__dict__.update(resolve_arguments(self.recipe, self._explicit, self.args.mode))
-        self.args.single_cls |= self.recipe.input_config.single_cls
+        self._rules = CountingRules.from_recipes([self.recipe], classes=self._explicit.get("classes"))
+        if self._rules.single_cls:  # the loader must leave the other classes out before it merges the labels
+            self.args.__dict__.update(self._rules.to_arguments())
         if self.recipe.has_fixed_input:  # labels and masks then lie on an input that does not depend on the batch
             self.args.rect = False
 
@@ -81,7 +85,10 @@ class RecipeValidator(ValidatorMixin):
         recipe = adapter.adapt_recipe(recipe, self._explicit, is_agnostic=self.args.agnostic_nms)
         adapter.warn_about_built_in_nms(recipe)
         self._compile_plans(recipe)
+        if self.args.mode == "val":
+            adapter.validate_precision(self._explicit.get("quantize"))
         if not self.training:
+            warn_about_void_guarantee(self.recipe, self._explicit)
             warn_about_other_weights(self.recipe, model, self.args.model, self.args.data, self.args.split)
         self._matches: list[dict[str, np.ndarray]] = []
         self._counts = np.zeros((3, max(len(adapter.names), self.data["nc"])))  # the fields of `ClassCounts`
@@ -167,13 +174,9 @@ class RecipeValidator(ValidatorMixin):
         detections = self._detections
         if not self._differ_only_in_thresholds:
             self._matches, detections = [], run_plan(self._predict_plan, self._candidates)
-        if len(self._matches) != len(preds):
-            self._matches = []
+        if len(self._matches) != len(preds) or self._rules.match_iou != self.iouv[0]:
             detections = detections.filter(apply_thresholds(self._predict_plan.score_thresholds, detections))
-            for prediction, ground_truth in zip(
-                self._to_predictions(detections), prepare_ground_truth(self, batch), strict=True
-            ):
-                self._process_batch(self._prepare_pred(prediction), ground_truth)
+            self._match_again(detections, batch)
         classes, outcomes, targets = (
             np.concatenate([matches[key] for matches in self._matches]) for key in ("classes", "outcomes", "targets")
         )
@@ -182,6 +185,18 @@ class RecipeValidator(ValidatorMixin):
             self._counts, (classes[is_counted & (outcomes > 0)], classes[is_counted], targets), strict=True
         ):
             totals += np.bincount(class_ids.astype(np.int64), minlength=len(totals))
+
+    def _match_again(self, detections: Detections, batch: dict[str, Any]) -> None:
+        """Replace `_matches` with those of `detections`, at the `match_iou` of the recipe's study."""
+        self._matches = []
+        map_ious: torch.Tensor = self.iouv
+        self.iouv: torch.Tensor = torch.full_like(map_ious, self._rules.match_iou)
+        try:
+            pairs = zip(self._to_predictions(detections), prepare_ground_truth(self, batch), strict=True)
+            for prediction, ground_truth in pairs:
+                self._process_batch(self._prepare_pred(prediction), ground_truth)
+        finally:
+            self.iouv = map_ious
 
     def gather_stats(self) -> None:
         super().gather_stats()
@@ -195,14 +210,19 @@ class RecipeValidator(ValidatorMixin):
         if self.training:
             return
         counts, names = ClassCounts(*self._counts[:, None]), self.metrics.names
-        totals, columns = counts.compute_metrics(), counts.compute_class_metrics()
+        columns, scope = counts.compute_class_metrics(), ""
+        is_counted = np.ones(self._counts.shape[1], np.bool_)
+        if self._rules.classes is not None and not self.args.single_cls:
+            is_counted = np.isin(np.arange(len(is_counted)), self._rules.classes)
+            scope += f", classes={self._rules.classes}"
+        if self._rules.match_iou != DEFAULT_MATCH_IOU:
+            scope += f", match_iou={self._rules.match_iou}"
+        totals = ClassCounts(*(self._counts * is_counted)[:, None]).compute_metrics()
         self.metrics.at_thresholds = {name: float(totals[name][0]) for name in columns}
         self.metrics.classes_at_thresholds = rows = {
             class_id: {name: float(column[0, class_id]) for name, column in columns.items()}
             for class_id in np.flatnonzero(counts.ground_truth[0]).tolist()
         }
-        LOGGER.info(f"At the recipe's thresholds: {_SUMMARY_FORMAT.format(**self.metrics.at_thresholds)}")
-        if (origin := self.recipe.origin) and origin.match_iou:
-            LOGGER.info(f"These are at IoU 0.5. `yolo-postopt check` uses the study's match_iou={origin.match_iou}.")
+        LOGGER.info(f"At the recipe's thresholds{scope}: {_SUMMARY_FORMAT.format(**self.metrics.at_thresholds)}")
         for class_id, row in rows.items() if self.args.verbose and len(names) > 1 else ():
             LOGGER.info(f"{names[class_id]:>26}: {_SUMMARY_FORMAT.format(**row)}")
