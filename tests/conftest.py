@@ -71,6 +71,16 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tuned(weights, data, tmp_path_factory):
+    """The recipe that a study with the default methods saves."""
+    import yolo_postopt
+
+    recipe = yolo_postopt.tune(weights, data, trials=6, plots=False, project=tmp_path_factory.mktemp("default")).recipe
+    assert recipe.has_pretrained_step and recipe.trust and recipe.image_conf
+    return recipe
+
+
+@pytest.fixture(scope="session")
 def real(tmp_path_factory, registered):
     """A writable copy of the real models, and of evenly spaced images of their data sets."""
     source = os.environ.get("YOLO_POSTOPT_FIXTURES")
@@ -99,7 +109,7 @@ def command(registered):
         env = {name: value for name, value in (outside_pytest | (env or {})).items() if value is not None}
         return subprocess.run(
             list(map(str, words)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=timeout,
-            env=env, check=False,
+            env=env, check=False, errors="replace",
         )  # fmt: skip
 
     return run

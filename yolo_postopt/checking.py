@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.integrations.mlflow.runs import log_check
 from yolo_postopt.integrations.ultralytics.settings import is_mlflow_enabled
@@ -124,14 +125,16 @@ def _check_data(
     source = RecipeCaptureSource(model, options.data, [recipe], options, objective_options, arguments)
     create_objective(objective_options, source.names)  # rejects an unknown class before the capture
     source.add_baseline()
-    notes = []
+    notes: list[str] = []
+    undecided: list[str] = []
     if recipe.origin and recipe.origin.data == source.identity["data"]:
         notes.append("These are the images that the recipe was tuned on; split= selects others.")
-    if source.training_image_count:
-        notes.append(
-            f"{source.training_image_count} of the images are in the training set, so the metrics are optimistic."
-        )
+    if count := source.training_image_count:
+        is_training_set = count > STATISTICS.max_training_fraction * len(source.split.files)
+        text = f"{count} of the images are in the training set, so the metrics are optimistic."
+        (undecided if is_training_set else notes).append(text)
     tuned, baseline = source.capture_recipes()
     result = check_acceptance(tuned, baseline, objective_options, options.seed, notes)
+    result = result.model_copy(update={"undecided": [*undecided, *result.undecided]})
     settings = source.settings | objective_options.to_objective_settings() | {"split": options.split}
     return result.to_dict(), format_acceptance(result), settings

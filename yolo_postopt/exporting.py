@@ -1,6 +1,7 @@
 """What `postprocess=` does in Ultralytics' `export`."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -60,16 +61,16 @@ def export_model(model: Any, recipe: Recipe, explicit: Mapping[str, Any]) -> str
     def check_export(path: Path) -> None:
         is_reduced = arguments.quantize == 16 or export_format == STATIC_FORMAT or reference.device.type != "cpu"
         tolerance = REDUCED_PRECISION if is_reduced else FULL_PRECISION
+        compare = partial(
+            export_check.compare_export, tolerance=tolerance, batch_size=batch_size, client_arguments=checked_arguments
+        )
         with disable_analytics():
-            agreement = export_check.compare_export(
-                path,
-                reference,
-                files=files,
-                tolerance=tolerance,
-                batch_size=batch_size,
-                client_arguments=checked_arguments,
-            )
-        summary = _format_agreement(agreement, f"split '{arguments.split}'" if data else "sample images")
+            agreement = compare(path, reference, files=files)
+            source = f"split '{arguments.split}'" if data else "sample images"
+            if data and not agreement.box_count:
+                agreement = compare(path, reference, files=None)
+                source = f"sample images, as {source} has no box"
+        summary = _format_agreement(agreement, source)
         if not agreement.is_sufficient:
             hint = _explain_difference(reference.spec, tune_command)
             if checked_arguments != client_arguments:
@@ -131,9 +132,10 @@ def _log_caveats(recipe: Recipe, spec: GraphSpec, tune_command: str) -> None:
         )
     config, has_fixed_shape = recipe.input_config, spec.pads_input or not spec.is_dynamic
     if recipe.is_tuned and config.rect and config.export_imgsz is None and has_fixed_shape:
-        LOGGER.info(
-            "The recipe was not tuned on one input shape, and this export pads every image to the same one. To measure "
-            f"its gain on that shape:\n  {tune_command}"
+        consequence = ", which voids its guarantee" if recipe.origin and recipe.origin.has_guarantee else ""
+        (LOGGER.warning if consequence else LOGGER.info)(
+            "The recipe was not tuned on one input shape, and this export pads every image to the same "
+            f"one{consequence}. To measure its gain on that shape:\n  {tune_command}"
         )
     moving_steps = [step for step in recipe.steps if step.changes_coordinates]
     if spec.output_spec.task == "segment" and moving_steps:

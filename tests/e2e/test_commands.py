@@ -9,6 +9,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import cv2
 import pytest
 import torch
 from helpers.agreement import QUIET, list_images
@@ -155,7 +156,11 @@ def test_capture_is_cached_until_its_content_changes(weights, data_copy, monkeyp
     (first, _), (second, count) = run_tune(), run_tune()
     assert (count, second.recipe, second.save_dir.name) == (1, first.recipe, "tune-2")
     (data_copy.parent / "labels/val/0000.txt").write_text("")
-    assert run_tune()[1] == 2
+    relabeled, count = run_tune()
+    assert (count, relabeled.results["labels"] < first.results["labels"]) == (1, True)
+    with monkeypatch.context() as context:
+        context.setenv("YOLO_POSTOPT_CACHE", "empty")
+        assert run_tune()[0].recipe == relabeled.recipe
     shutil.copy(data_copy.parent / "images/val/0001.png", data_copy.parent / "images/val/0002.png")
     assert run_tune()[1] == 3
     checkpoint = torch.load("best.pt", weights_only=False)
@@ -183,6 +188,20 @@ def test_tune_rejects_holdout_that_shares_images(weights, data_copy):
     data_copy.write_text("train: images/train\nval: images/val\ntest: images/val\nnames: [melon, pumpkin, apple]")
     with pytest.raises(PostoptError, match="shares 40 images"):
         yolo_postopt.tune(weights, data_copy, holdout="test")
+
+
+def test_tune_leaves_seen_images_out_of_the_holdout(weights, data_copy, log_lines):
+    expected = yolo_postopt.tune(weights, data_copy, holdout="test", **FAST_OPTIONS).results["holdout"]
+    root = data_copy.parent
+    for split, index in (("val", 0), ("val", 1), ("val", 2), ("train", 0)):
+        shutil.copy(root / f"labels/{split}/000{index}.txt", root / f"labels/test/z{split}{index}.txt")
+        shutil.copy(root / f"images/{split}/000{index}.png", root / f"images/test/z{split}{index}.png")
+    near_duplicate = str(root / "images/test/zval0.png")
+    cv2.imwrite(near_duplicate, cv2.add(cv2.imread(near_duplicate), 2))
+    holdout = yolo_postopt.tune(weights, data_copy, holdout="test", **FAST_OPTIONS).results["holdout"]
+    assert (holdout["images"], holdout["seen_images"]) == (24, 4)
+    assert holdout["tuned"] == pytest.approx(expected["tuned"], abs=1e-4)
+    assert any("4 of the 28 images of the holdout are left out" in line for line in log_lines)
 
 
 def test_tune_selects_views_and_reports_each_pass_count(weights, data):

@@ -114,7 +114,7 @@ def test_study_is_saved_when_server_is_unreachable_or_killed(weights, data, monk
     assert json.loads((study_directory / "results.json").read_text())["verdict"]
     assert warnings[-1].endswith("yolo-postopt upload study=runs/postopt/tune register_model='line 3'")
     assert "secret" not in warnings[-1]
-    with pytest.raises(PostoptError, match=r"could not load models:/line 3/1 from MLflow at http://me:\*\*\*@"):
+    with pytest.raises(PostoptError, match=r"could not load models:/line 3/1 from MLflow at http://\*\*\*@"):
         Recipe.load("models:/line 3/1")
 
     write_empty_database("server.db")

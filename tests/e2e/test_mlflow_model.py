@@ -2,6 +2,7 @@
 
 import base64
 import os
+import pickle
 import shutil
 import sys
 import zipfile
@@ -21,7 +22,9 @@ from helpers.mlflow_stores import list_runs, write_empty_database
 from helpers.servers import find_free_port, run_process
 from helpers.task_models import write_model_and_data
 from mlflow.models.utils import _enforce_schema
+from PIL import ExifTags, Image
 from ultralytics import YOLO
+from ultralytics.utils.events import Events
 
 import yolo_postopt
 from yolo_postopt import PostoptError, Recipe
@@ -58,6 +61,38 @@ def assert_model_returns(expected_rows, directory, files):
     assert output.to_dict("records") == expected_rows
     _enforce_schema(output, model.metadata.get_output_schema())
     assert model.predict({"image": list(map(encode_file, files))}).equals(output)
+
+
+@pytest.mark.usefixtures("_empty_store")
+def test_logged_model_accepts_every_python_input_and_sends_no_analytics(weights, data, monkeypatch):
+    study = yolo_postopt.tune(weights, data, log_model=True, **FAST_OPTIONS)
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.open(list_images(data)[0]).crop((0, 0, 192, 120)).save("rotated.avif", exif=exif)
+    files = ["rotated.avif", list_images(data)[1]]
+    expected = list_expected_rows(YOLO(weights), files, study.recipe)
+    events = []
+    monkeypatch.setattr(Events, "__call__", lambda *arguments: events.append(arguments))
+    model = mlflow.pyfunc.load_model(str(copy_logged_model()))
+    for images in (list(map(encode_file, files)), [Path(file).read_bytes() for file in files]):
+        for model_input in list_python_inputs(images):
+            assert model.predict(model_input).to_dict("records") == expected, type(model_input)
+        for model_input in (images[0], {"image": images[0]}):
+            assert model.predict(model_input).to_dict("records") == expected[:1], type(model_input)
+    frame = pd.DataFrame({"image": images}, index=[7, 3])
+    assert frame.join(model.predict(frame, params={})).detections.tolist() == [row["detections"] for row in expected]
+    assert pickle.loads(pickle.dumps(model)).predict(images).to_dict("records") == expected
+    assert not events
+    YOLO(weights).predict(files[1])
+    assert events
+
+
+def list_python_inputs(images):
+    return [
+        images, np.array(images, object), pd.Series(images), pd.Series(images, name="image"), pd.DataFrame(images),
+        {"image": images}, {"image": np.array(images, object)}, [{"image": image} for image in images],
+        pd.DataFrame({"id": [1, 2], "image": images}),
+    ]  # fmt: skip
 
 
 @pytest.mark.usefixtures("_empty_store")
@@ -237,13 +272,14 @@ def test_uri_creates_no_store(tracking_uri, monkeypatch):
 
 
 @pytest.mark.usefixtures("_empty_store")
-def test_infeasible_recipe_is_logged_but_not_registered(weights, data, log_lines):
+def test_infeasible_recipe_is_logged_without_a_model(weights, data, log_lines):
     options = {"objective": "precision", "min_recall": 1, "fraction": 0.25, "trials": 1, "plots": False}
     assert yolo_postopt.tune(weights, data, register_model="seeds", **options).verdict == "infeasible"
     client, (run,), _ = list_runs()
-    assert client.get_logged_model(run.outputs.model_outputs[0].model_id).status == "READY"
+    assert not client.search_logged_models([run.info.experiment_id])
     assert not client.search_registered_models()
-    assert any("not registered as 'seeds'" in line for line in log_lines)
+    assert any("no model is logged or registered" in line for line in log_lines)
+    assert not any("mlflow models serve" in line or "yolo val" in line for line in log_lines)
 
 
 @pytest.mark.parametrize(

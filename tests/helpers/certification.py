@@ -10,7 +10,6 @@ from yolo_postopt.study.constraints import Constraint, ConstraintSet
 
 TARGET = 0.8
 MIN_SCORE = 0.02
-SIGNIFICANCE = ConstraintSet((Constraint("recall", TARGET),)).significance
 # By name: the metric, and its true value at the lowest and at the highest threshold. It is linear in between.
 CURVES = {
     "flat precision": ("precision", 0.799, 0.799),
@@ -20,6 +19,10 @@ CURVES = {
     "flat recall": ("recall", 0.799, 0.799),
     "sloped recall": ("recall", 0.98, 0.0),
 }
+
+
+def get_significance(metric):
+    return ConstraintSet((Constraint(metric, TARGET),)).get_significance(metric)
 
 
 def certify_draw(rng, metric, low, high, box_count):

@@ -31,6 +31,19 @@ def test_eviction_deletes_only_cache_entries(weights, data, monkeypatch):
     assert not list(root.glob(".shards-*"))
 
 
+def test_tune_runs_if_disk_becomes_full(weights, data, monkeypatch):
+    expected, open_file = yolo_postopt.tune(weights, data, **FAST_OPTIONS).recipe, Path.open
+    monkeypatch.setenv("YOLO_POSTOPT_CACHE", "cache")
+    full_device = Path("/dev/full")
+    monkeypatch.setattr(
+        Path,
+        "open",
+        lambda path, *args, **kwargs: open_file(full_device if path.name == "label_counts" else path, *args, **kwargs),
+    )
+    assert yolo_postopt.tune(weights, data, **FAST_OPTIONS).recipe == expected
+    assert not list(Path("cache/captures").iterdir())
+
+
 def test_tune_runs_without_writable_cache(weights, data, monkeypatch):
     expected = yolo_postopt.tune(weights, data, **FAST_OPTIONS).recipe
     Path("file").touch()

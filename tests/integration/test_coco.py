@@ -35,6 +35,30 @@ def write_files(annotations, results, image_ids, category_ids=CATEGORY_IDS, side
     Path("a.json").write_text(json.dumps(results), encoding="utf-8-sig")
 
 
+def test_results_whose_names_match_several_images_are_rejected():
+    names = [f"camera{camera}/000{index}.jpg" for camera in range(2) for index in (1, 2, 3)]
+    rows = [{"image_id": image_id, "category_id": 1, "bbox": [image_id, 9, 9, 9]} for image_id in range(1, 7)]
+
+    def write_results(get_image_id):
+        results = [
+            row | {"score": 0.9, "file_name": Path(name).name, "image_id": get_image_id(row, Path(name))}
+            for row, name in zip(rows, names, strict=True)
+        ]
+        write_files(rows, results, range(1, 7))
+        labels = json.loads(Path("labels.json").read_text())
+        labels["images"] = [image | {"file_name": name} for image, name in zip(labels["images"], names, strict=True)]
+        Path("labels.json").write_text(json.dumps(labels))
+
+    write_results(lambda row, path: int(path.stem))
+    with pytest.raises(PostoptError, match=r"file_name '0001\.jpg' matches 2 images"):
+        apply("a.json", "nms", "labels.json")
+    write_results(lambda row, path: row["image_id"])
+    assert (
+        np.diff(CocoFiles.read([Path("a.json")], Path("labels.json")).capture.candidates.detections.offsets).tolist()
+        == [1] * 6
+    )
+
+
 def convert_to_rows(detections, image_id=int):
     xywh = np.hstack([detections.boxes[:, :2], detections.boxes[:, 2:] - detections.boxes[:, :2]])
     columns = (

@@ -104,10 +104,17 @@ def test_failure_names_the_missing_class(weights, recipe, directory):
 def test_consecutive_frames_count_as_their_scenes(weights, recipe, images):
     video = write_video([np.roll(image, shift, axis=1) for image in images[:4] for shift in range(10)])
     result = check_source(weights, recipe, video, {})
-    assert (result.passed, result.image_count) == (True, 40)
+    assert (result.outcome, result.image_count) == ("undecided", 40)
     assert "count as 4 independent" in result.notes[0]
     scenes = [(image.frame - 1) // 10 for image in result.images_to_label]
     assert len(set(scenes)) == len(scenes) > 0
+
+
+def test_frozen_camera_fails_and_static_scene_is_undecided(weights, recipe, images):
+    assert "is the camera frozen?" in check_source(weights, recipe, write_video([images[0]] * 30), {}).failures[0]
+    noise = np.random.default_rng(0).normal(0, 2, (30, *images[0].shape))
+    directory = write_images((images[0] + noise).clip(0, 255).astype(np.uint8))
+    assert check_source(weights, recipe, directory, {}).outcome == "undecided"
 
 
 def test_conveyor_video_counts_as_more_than_one_image(weights, recipe, images):

@@ -1,5 +1,6 @@
 """Exports with a recipe built in, run by Ultralytics alone and compared with predict."""
 
+import json
 import shutil
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 from helpers.agreement import QUIET, list_images
 from helpers.task_models import write_model_and_data
 from ultralytics import YOLO
+from ultralytics.utils.torch_utils import prepare_qat
 
 import yolo_postopt
 from yolo_postopt import PostoptError, Recipe
@@ -99,6 +101,14 @@ def _one_sample_image(monkeypatch, images):
     monkeypatch.setattr(export_check, "_create_sample_images", lambda reference: images[:1])
 
 
+def raise_scores(results):
+    """Return `results` with the scores that an export reports for a recipe with a threshold under 0.25."""
+    boxes = results.boxes if results.obb is None else results.obb
+    boxes.data = boxes.data.clone()
+    boxes.data[:, -2] = torch.maximum(boxes.conf, 0.252 + boxes.conf / 100)
+    return results
+
+
 def assert_same_boxes(actual, expected):
     """Ultralytics maps boxes to the image with one gain for both axes, which is off by up to half a pixel."""
     actual_rows, expected_rows = (export_check.convert_results(results) for results in (actual, expected))
@@ -119,7 +129,7 @@ def test_export_gives_boxes_of_predict(name, get_weights, images):
     for image in images:
         batch = [image, image[::-1].copy()][: arguments.get("batch", 1)]
         expected = model.predict(batch, postprocess=recipe, rect=rect, verbose=False)
-        for pair in zip(exported.predict(batch, imgsz=SIZE, conf=0, verbose=False), expected, strict=True):
+        for pair in zip(exported.predict(batch, imgsz=SIZE, verbose=False), map(raise_scores, expected), strict=True):
             assert_same_boxes(*pair)
         counts.append(len(expected[0]))
     assert (min(counts), max(counts)) == (0, recipe.max_det)
@@ -177,6 +187,64 @@ def test_default_study_exports_at_its_input_shape(get_weights, data_copy, run_cl
     for file in list_images(data_copy, count=4):
         (expected,) = YOLO(weights).predict(file, postprocess=study.recipe, verbose=False)
         np.testing.assert_allclose(detect_objects(session, cv2.imread(file)), expected.boxes.data, atol=2e-3)
+
+
+@pytest.mark.usefixtures("_one_sample_image")
+def test_default_export_gives_boxes_of_recipe_in_every_client(get_weights, data, tuned, log_lines):
+    recipe, files = tuned.replace(conf=0.03, class_conf={}), list_images(data, count=3)
+    model = YOLO(get_weights("detect"))
+    expected = [raise_scores(results) for results in model.predict(files, postprocess=recipe)]
+    assert any((results.boxes.conf < 0.255).any() for results in expected)
+    tensors = [cv2.dnn.blobFromImage(cv2.imread(file), 1 / 255, swapRB=True) for file in files]
+
+    def assert_client_agrees(run_network):
+        for tensor, results in zip(tensors, expected, strict=True):
+            rows = run_network(tensor)[0]
+            np.testing.assert_allclose(rows[rows[:, 4] > 0.25, 4:], results.boxes.data[:, 4:], atol=1e-3)
+
+    def run_opencv(tensor):
+        network = cv2.dnn.readNetFromONNX(path)
+        network.setInput(tensor)
+        return network.forward()
+
+    path = model.export(format="onnx", postprocess=recipe)
+    session = onnxruntime.InferenceSession(path)
+    assert_client_agrees(lambda tensor: session.run(None, {"images": tensor})[0])
+    for file, results in zip(files, expected, strict=True):
+        assert_same_boxes(YOLO(path).predict(file)[0], results)
+    assert json.loads(session.get_modelmeta().custom_metadata_map["recipe"]).keys() == recipe.to_dict().keys() - {
+        "origin"
+    }
+    with pytest.raises(cv2.error):
+        run_opencv(tensors[0])
+    assert any("static=True for OpenCV" in line for line in log_lines)
+    path = model.export(format="onnx", postprocess=recipe, static=True)
+    assert_client_agrees(run_opencv)
+
+
+@pytest.mark.usefixtures("_one_sample_image")
+def test_export_with_more_boxes_than_a_client_reports(get_weights, log_lines):
+    model = YOLO(get_weights("detect"))
+    recipe = Recipe(input=INPUT | {"floor": 0}, steps=[], conf=0, max_det=2_000)
+    with pytest.raises(PostoptError, match="pass max_det=2000 both here and to the client"):
+        model.export(postprocess=recipe)
+    model.export(postprocess=recipe, max_det=2_000)
+    assert any(line.endswith("model=best.torchscript max_det=2000") for line in log_lines)
+
+
+def test_static_export_with_too_large_top_k_is_rejected(get_weights):
+    with pytest.raises(PostoptError, match="TopK of 4,000 rows"):
+        YOLO(get_weights("yolov10")).export(
+            format="onnx", postprocess="nms", nms=False, static=True, imgsz=448, max_det=4_000, simplify=False
+        )
+
+
+def test_quantization_aware_checkpoint_does_not_pass_as_32_bits(get_weights, data):
+    model = YOLO(get_weights("detect"))
+    prepare_qat(model.model, [torch.rand(1, 3, SIZE, SIZE)], lambda images: {"img": images})
+    with pytest.raises(PostoptError, match="quantize=8, not 32"):
+        model.export(format="onnx", postprocess="nms")
+    assert yolo_postopt.tune(model, data, trials=1, plots=False).results["settings"]["quantize"] == 8
 
 
 def test_study_for_static_format_applies_its_limits(weights, data_copy):

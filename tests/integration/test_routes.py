@@ -1,8 +1,10 @@
 """The same result however a recipe and its arguments reach Ultralytics."""
 
 import json
+import pickle
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import cv2
@@ -21,15 +23,14 @@ from yolo_postopt import PostoptError, Recipe
 from yolo_postopt.inference.plan import Mode, compile_recipe
 from yolo_postopt.inference.postprocessor import run_plan
 from yolo_postopt.integrations.ultralytics import arguments as argument_rules
+from yolo_postopt.integrations.ultralytics.checkpoints import STATE_ATTRIBUTE, may_resume_with_recipe
 from yolo_postopt.integrations.ultralytics.compatibility import IS_LEGACY
+from yolo_postopt.integrations.ultralytics.factories import create_recipe_class
 from yolo_postopt.ops.validation import validate_detections
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.model_spec import ModelSpec
 
 STUDY_OPTIONS = {"trials": 3, "plots": False, "pad": 0}
-TUNED = Recipe(
-    input={"imgsz": 192, "multi_label": True}, steps=["nms", "vote"], conf=0.7, names=["melon", "pumpkin", "apple"]
-)
 TRAINING_ARGUMENTS = {
     "imgsz": 96,
     "batch": 8,
@@ -51,10 +52,10 @@ def test_argument_rules_cover_every_ultralytics_argument():
     assert not DEFAULT_CFG_DICT.keys() - argument_rules.HANDLED_ARGUMENTS - argument_rules.INHERITED_ARGUMENTS
 
 
-def test_unclassified_argument_is_rejected_by_name(weights, data, monkeypatch):
+def test_unclassified_argument_is_rejected_by_name(weights, data, monkeypatch, tuned):
     monkeypatch.setitem(DEFAULT_CFG_DICT, "min_area", 0)
     with pytest.raises(PostoptError, match="min_area= is newer"):
-        argument_rules.resolve_arguments(TUNED, {"min_area": 5}, "predict")
+        argument_rules.resolve_arguments(tuned, {"min_area": 5}, "predict")
     monkeypatch.setattr(argument_rules, "INHERITED_ARGUMENTS", argument_rules.INHERITED_ARGUMENTS - {"vid_stride"})
     with pytest.raises(PostoptError, match="vid_stride= is newer"):
         YOLO(weights).predict(list_images(data, count=1), postprocess="nms", vid_stride=2)
@@ -71,14 +72,14 @@ REJECTED_WHEN_TUNED = {"agnostic_nms", "augment", "compile", "embed", "imgsz", "
 @pytest.mark.parametrize(
     "key", sorted(argument_rules.HANDLED_ARGUMENTS - {"retina_masks", "tile", "tile_overlap", "tracker"})
 )
-def test_handled_argument_matches_ultralytics_or_is_rejected(weights, data, key):
+def test_handled_argument_matches_ultralytics_or_is_rejected(weights, data, key, tuned):
     arguments, files = {key: HANDLED_VALUES[key]}, list_images(data, count=2)
     if key in REJECTED_WHEN_TUNED:
         with pytest.raises(PostoptError, match=f"{key}="):
-            YOLO(weights).predict(files, postprocess=TUNED, **arguments)
+            YOLO(weights).predict(files, postprocess=tuned, **arguments)
     if key == "single_cls":
         with pytest.raises(PostoptError, match="single_cls="):
-            YOLO(weights).val(data=data, postprocess=TUNED, **arguments)
+            YOLO(weights).val(data=data, postprocess=tuned, **arguments)
     if key in ("compile", "embed", "visualize"):  # they change no box, and the first and last take long
         return
     assert_same_results(*(YOLO(weights).predict(files, postprocess=p, **arguments) for p in ("nms", None)))
@@ -120,8 +121,8 @@ def test_model_overrides_apply_as_in_ultralytics(weights, data, overrides):
     assert actual.results_dict == expected.results_dict
 
 
-def test_cfg_file_defaults_are_not_explicit_arguments(weights, data, run_cli):
-    TUNED.replace(max_det=2).save("recipe.yaml")
+def test_cfg_file_defaults_are_not_explicit_arguments(weights, data, run_cli, tuned):
+    tuned.replace(max_det=2).save("recipe.yaml")
     YAML.save("cfg.yaml", DEFAULT_CFG_DICT | {"save_txt": True})
     argv = ["predict", "cfg=cfg.yaml", f"model={weights}", f"source={list_images(data)[0]}", "postprocess=recipe.yaml"]
     assert run_cli(*argv, f"project={Path.cwd()}")[0] == 0
@@ -154,10 +155,28 @@ def train_until_interrupted(weights, data, **arguments):
 
 
 def test_resume_on_command_line_keeps_recipe(weights, data, command):
-    last = train_until_interrupted(weights, data, postprocess=Recipe(steps=["nms"], conf=0.4, max_det=1))
-    run = command("yolo", "train", "resume", f"model={last}")
+    recipe = Recipe(steps=["nms"], conf=0.4, max_det=1, origin={"miss_cost": 123.456})
+    last = train_until_interrupted(weights, data, postprocess=recipe)
+    assert b"123.456" not in last.read_bytes()
+    program = ["yolo"] if IS_LEGACY else [sys.executable, "-m", "ultralytics"]
+    run = command(*program, "train", f"resume=~/{last}", f"model={weights}", env={"HOME": str(Path.cwd())})
     assert "At the recipe's thresholds" in run.stdout, run.stdout
     assert not list(last.parent.glob("best-before*"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ({"resume": "", "model": "last.pt"}, True),
+        ({"cfg": "cfg.yaml"}, True),
+        ({"cfg": "cfg.yaml", "resume": "False"}, False),
+        ({"resume": "", "model": "cfg.yaml"}, False),
+    ],
+)
+def test_hook_recognizes_checkpoint_with_recipe(arguments, expected):
+    torch.save({STATE_ATTRIBUTE: "{}"}, "last.pt")
+    YAML.save("cfg.yaml", {"resume": "last.pt"})
+    assert may_resume_with_recipe(arguments) == expected
 
 
 def test_resume_keeps_study_options_without_password(weights, data):
@@ -178,17 +197,17 @@ def test_resume_with_different_recipe_resets_best_fitness(weights, data):
 
 
 @pytest.mark.parametrize("name", ["ObjectCounter", "ObjectCropper", "Heatmap"])
-def test_solution_applies_recipe_thresholds_to_every_frame(weights, video, name):
+def test_solution_applies_recipe_thresholds_to_every_frame(weights, video, name, tuned):
     # ByteTrack reports every box of the first frame; `ultralytics-tracker` first confirms a track over several frames.
-    solution = getattr(solutions, name)(model=weights, postprocess=TUNED, tracker="bytetrack.yaml", verbose=False)
+    solution = getattr(solutions, name)(model=weights, postprocess=tuned, tracker="bytetrack.yaml", verbose=False)
     scores = []
     solution.model.add_callback("on_predict_batch_end", lambda p: scores.append(p.results[0].boxes.conf.tolist()))
     for frame in read_frames(video):
         solution(frame)
-    expected = YOLO(weights).predict(read_frames(video)[0], postprocess=TUNED)[0].boxes.conf.tolist()
+    expected = YOLO(weights).predict(read_frames(video)[0], postprocess=tuned)[0].boxes.conf.tolist()
     assert scores[0] == pytest.approx(expected, abs=1e-5)
     assert len(scores) == 6
-    assert 0.7 < min(map(min, scores)) < 0.85
+    assert min(map(min, scores)) > min([tuned.conf, *tuned.class_conf.values()])
 
 
 def test_solution_with_nms_preset_matches_ultralytics(weights, video):
@@ -199,8 +218,8 @@ def test_solution_with_nms_preset_matches_ultralytics(weights, video):
     assert_same_results([counters[0].tracks[:]], [counters[1].tracks[:]])
 
 
-def test_solution_accepts_recipe_on_command_line(weights, video, run_cli, log_lines):
-    TUNED.replace(max_det=1).save("recipe.yaml")
+def test_solution_accepts_recipe_on_command_line(weights, video, run_cli, log_lines, tuned):
+    tuned.replace(max_det=1).save("recipe.yaml")
     assert run_cli("solutions", "count", f"model={weights}", f"source={video}", "postprocess=recipe.yaml")[0] == 0
     frames = [line.split("\n")[0].split("ms, ")[1] for line in log_lines if ": 192x192 " in line]
     assert len(frames) == 6
@@ -208,20 +227,20 @@ def test_solution_accepts_recipe_on_command_line(weights, video, run_cli, log_li
     assert any(frames)
 
 
-def test_track_reports_no_box_below_explicit_conf(weights, video):
+def test_track_reports_no_box_below_explicit_conf(weights, video, tuned):
     model, counts = YOLO(weights), []
     model.add_callback("on_predict_postprocess_end", lambda predictor: counts.append(len(predictor.results[0])))
-    results = model.track(video, postprocess=TUNED.replace(conf=0.2), conf=0.75)
-    assert counts == list(map(len, YOLO(weights).predict(video, postprocess=TUNED, conf=0.75)))
+    results = model.track(video, postprocess=tuned, conf=0.75)
+    assert counts == list(map(len, YOLO(weights).predict(video, postprocess=tuned, conf=0.75)))
     assert torch.cat([result.boxes.conf for result in results]).min() > 0.75
 
 
 @pytest.mark.parametrize(
     ("tracking_recipe", "intervening"),
-    [(TUNED, None), (None, TUNED), (TUNED, "wbf")],
-    ids=["no_recipe", "recipe", "other_recipe"],
+    [("tuned", None), (None, "tuned"), ("tuned", "wbf")],
 )
-def test_predict_between_track_calls_keeps_tracker(weights, video, tracking_recipe, intervening):
+def test_predict_between_track_calls_keeps_tracker(weights, video, tracking_recipe, intervening, tuned):
+    tracking_recipe, intervening = (tuned if name == "tuned" else name for name in (tracking_recipe, intervening))
     frames, runs = read_frames(video), []
     for is_interrupted in (False, True):
         model = YOLO(weights)
@@ -235,21 +254,21 @@ def test_predict_between_track_calls_keeps_tracker(weights, video, tracking_reci
     assert_same_results(*runs)
 
 
-def test_pending_stream_keeps_recipe_after_call_without_recipe(weights, video):
+def test_pending_stream_keeps_recipe_after_call_without_recipe(weights, video, tuned):
     model = YOLO(weights)
-    recipe_stream = model.predict(video, stream=True, postprocess=TUNED.replace(max_det=1))
+    recipe_stream = model.predict(video, stream=True, postprocess=tuned.replace(max_det=1))
     default_stream = model.predict(video, stream=True)
     assert len(next(recipe_stream)) == 1
     assert len(next(default_stream)) > 1
 
 
 @pytest.mark.parametrize("model_format", ["pt", "torchscript"])
-def test_deferred_streams_keep_separate_arguments(weights, video, model_format):
+def test_deferred_streams_keep_separate_arguments(weights, video, model_format, tuned):
     path = weights if model_format == "pt" else YOLO(shutil.copy(weights, "copy.pt")).export(format=model_format)
     model, thresholds = YOLO(path), (0.05, 0.85)
-    expected = [model.predict(video, postprocess=TUNED, conf=conf) for conf in thresholds]
+    expected = [model.predict(video, postprocess=tuned, conf=conf) for conf in thresholds]
     assert len(expected[0][0]) > len(expected[1][0])
-    streams = [model.predict(video, stream=True, postprocess=TUNED, conf=conf) for conf in thresholds]
+    streams = [model.predict(video, stream=True, postprocess=tuned, conf=conf) for conf in thresholds]
     default_stream = model.predict(video, stream=True)
     frames = list(zip(*streams, default_stream, strict=True))
     for actual, results in zip(zip(*frames, strict=True), [*expected, YOLO(path).predict(video)], strict=True):
@@ -257,12 +276,66 @@ def test_deferred_streams_keep_separate_arguments(weights, video, model_format):
 
 
 @pytest.mark.skipif(IS_LEGACY, reason="this release of Ultralytics blocks until the stream ends")
-def test_predict_during_tracking_stream_uses_no_recipe(weights, video):
+def test_predict_during_tracking_stream_uses_no_recipe(weights, video, tuned):
     model, frame = YOLO(weights), read_frames(video)[0]
-    stream = model.track(video, stream=True, postprocess=TUNED.replace(max_det=1))
+    stream = model.track(video, stream=True, postprocess=tuned.replace(max_det=1))
     next(stream)
     assert_same_results(model.predict(frame), YOLO(weights).predict(frame))
     assert max(map(len, stream)) == 1
+
+
+def test_recipe_classes_survive_pickling(weights, data, tuned):
+    for create_class in (yolo_postopt.predictor, yolo_postopt.validator):
+        assert pickle.loads(pickle.dumps(create_class(tuned))) is create_class(tuned)
+    content, files = pickle.dumps(yolo_postopt.predictor(tuned)), list_images(data, count=2)
+    create_recipe_class.cache_clear()
+    actual = YOLO(weights).predict(files, predictor=pickle.loads(content))
+    assert_same_results(actual, YOLO(weights).predict(files, postprocess=tuned))
+
+
+def test_infeasible_recipe_runs_in_val_only(weights, data, video, tuned):
+    recipe = tuned.replace(origin=tuned.origin.model_copy(update={"verdict": "infeasible"}))
+    model = YOLO(shutil.copy(weights, "best.pt"))
+    model.track(video)
+    for call in (partial(model.predict, video), partial(model.track, video), partial(model.export, format="onnx")):
+        with pytest.raises(PostoptError, match="allow_infeasible"):
+            call(postprocess=recipe)
+    assert model.val(data=data, split="train", postprocess=recipe, mlflow=False, **QUIET).at_thresholds["f1"] > 0.5
+    assert len(model.predict(video, postprocess=recipe.replace(allow_infeasible=True))[0])
+
+
+def test_conf_voids_guarantee_in_predict(weights, video, log_lines, tuned):
+    recipe = tuned.replace(origin=tuned.origin.model_copy(update={"min_recall": 0.51}))
+    for conf, expected_count in ((None, 0), (0.5, 1), (0.6, 1)):
+        YOLO(weights).track(video, postprocess=recipe, conf=conf, verbose=False)
+        assert sum("is void with conf=" in line for line in log_lines) == expected_count
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("tune quantize=8", "runs at quantize=32"),
+        ("tune half=True", "16 bits on a GPU only"),
+        ("compare postprocess=nms,auto quantize=int8", "runs at quantize=32"),
+        ("check postprocess=auto quantize=8", "runs at quantize=32"),
+        ("val postprocess=auto quantize=8", "runs at quantize=32"),
+        ("tune imgsz=192,256,320", "two for height and width"),
+        ("val postprocess=auto imgsz=0", "two for height and width"),
+    ],
+)
+def test_precision_or_size_that_cannot_run_is_rejected(weights, data, run_cli, words, message):
+    exit_status, error = run_cli(*words.split(), f"model={weights}", f"data={data}", "device=cpu")
+    assert (exit_status, message in error) == (2, True), error
+
+
+def test_recipe_precision_is_the_default_of_a_call(weights, data, run_cli, tuned):
+    recipe = tuned.replace_input(quantize=16)
+    assert argument_rules.resolve_arguments(recipe, {}, "val")["quantize"] == 16
+    assert "quantize" not in argument_rules.resolve_arguments(recipe, {"quantize": 32}, "val")
+    assert yolo_postopt.check(weights, recipe, data=data, device="cpu").results["settings"]["quantize"] == 32
+    recipe.save("recipe.yaml")
+    words = f"model={weights}", f"data={data}", "postprocess=recipe.yaml", "mlflow=False", "plots=False"
+    assert run_cli("val", *words) == (0, "")
 
 
 def test_recipe_max_det_applies_to_nms_free_head(tmp_path, registered):
@@ -321,9 +394,9 @@ def test_metrics_at_thresholds_cover_all_ranks(weights, data_copy, monkeypatch):
     assert json.loads(Path("rank0.json").read_text()) == pytest.approx(expected)
 
 
-def test_ndjson_data_is_converted_as_in_val(weights, data, monkeypatch, _ultralytics_settings):
+def test_ndjson_data_is_converted_as_in_val(weights, data, monkeypatch, _ultralytics_settings, tuned):
     port, root = find_free_port(), Path(data).parent
-    lines = [{"type": "dataset", "task": "detect", "name": "s", "class_names": dict(enumerate(TUNED.names))}]
+    lines = [{"type": "dataset", "task": "detect", "name": "s", "class_names": dict(enumerate(tuned.names))}]
     for file in map(Path, list_images(data, "train", 6) + list_images(data, "val", 6)):
         split = file.parent.name
         boxes = [[int(row[0]), *row[1:]] for row in np.loadtxt(root / "labels" / split / f"{file.stem}.txt").tolist()]

@@ -48,7 +48,9 @@ class StatisticsConfig:
 
     # Constraints
     batch_failure_rate: float = 0.05  # half of what the guarantee allows: the design effect is an estimate
-    precision_start_count: int = 8
+    precision_significance_ratio: float = 0.25  # one image can add any number of false positives, unlike misses
+    precision_start_ratio: float = 1.5
+    max_precision_starts: int = 8
     design_effect_prior_count: float = 1.0
     design_effect_degrees: float = 1.6  # Student's quantile at 1% is the normal one times 1 + this over the degrees
 

@@ -39,8 +39,15 @@ def certify_precision(precision: Proportion, target: float, significance: float)
 def _select_starts(sample_sizes: np.ndarray, target: float, significance: float) -> list[int]:
     """Return ascending indices whose `sample_sizes` grow by a constant factor. Those depend on no box's outcome."""
     sample_sizes = np.maximum.accumulate(sample_sizes)
-    sufficient_sizes = sample_sizes[target**sample_sizes <= significance]  # if every box is correct
-    if not len(sufficient_sizes):
+
+    def list_sufficient_sizes(level: float) -> np.ndarray:
+        """Return the sizes that pass at `level` if every box is correct."""
+        return sample_sizes[target**sample_sizes <= level]
+
+    if not len(sizes := list_sufficient_sizes(significance)):
         return []
-    start_sizes = np.geomspace(sufficient_sizes[0], sufficient_sizes[-1], STATISTICS.precision_start_count + 1)[1:]
-    return np.unique(sample_sizes.searchsorted(start_sizes.clip(max=sample_sizes[-1]))).tolist()
+    step_count = int(np.log(sizes[-1] / sizes[0]) / np.log(STATISTICS.precision_start_ratio))
+    start_count = min(step_count + 1, STATISTICS.max_precision_starts)
+    sizes = list_sufficient_sizes(significance / start_count)
+    start_sizes = np.geomspace(sizes[0], sizes[-1], start_count).clip(sizes[0], sizes[-1])
+    return np.unique(sample_sizes.searchsorted(start_sizes)).tolist()

@@ -4,7 +4,7 @@ A class's constraints restrict its threshold to a range. Those on all classes th
 the logit scale, each within its range.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -87,13 +87,16 @@ class _Sweep:
         xn = accumulate_rows(x + is_positive * (n - 1))
         return Proportion.from_sums(positives, self._row_counts, xx, xn, accumulate_rows(2 * n - 1))
 
-    def find_certified_range(self, constraints: Sequence[Constraint], significance: float) -> np.ndarray:
+    def find_certified_range(
+        self, constraints: Sequence[Constraint], get_significance: Callable[[str], float]
+    ) -> np.ndarray:
         """Return the consecutive indices of `shifts` that pass every test; if there are none, the closest ones."""
         is_certified = np.ones(len(self.shifts), np.bool_)
         is_selectable = is_certified.copy()
         margins = []
         for constraint in constraints:
             proportion = self.measure_metric(constraint.metric)
+            significance = get_significance(constraint.metric)
             certify = certify_recall if constraint.metric == "recall" else certify_precision
             passes = certify(proportion, constraint.target, significance)
             is_certified &= passes
@@ -162,7 +165,7 @@ class ConstrainedSolver:
         resamples: ResamplingWeights,
         is_fixed: np.ndarray,
     ) -> tuple[np.ndarray, float]:
-        significance, by_class = self.constraints.significance, dict[int | None, list[Constraint]]()
+        by_class: dict[int | None, list[Constraint]] = {}
         for constraint in self.constraints.items:
             by_class.setdefault(constraint.class_id, []).append(constraint)
         # A row is reported if the index of its class's threshold is below its own.
@@ -180,7 +183,7 @@ class ConstrainedSolver:
             )  # fmt: skip
 
         def select_shifts(sweep: _Sweep, constraints: Sequence[Constraint]) -> np.ndarray:
-            certified = sweep.find_certified_range(constraints, significance)
+            certified = sweep.find_certified_range(constraints, self.constraints.get_significance)
             is_trade_off = any(constraint.metric != self.maximized_metric for constraint in constraints)
             return sweep.select_shifts(certified, self.maximized_metric if is_trade_off else None)
 
@@ -204,6 +207,7 @@ class ConstrainedSolver:
         for class_id, constraints in by_class.items():
             shift = shifts_by_class.get(class_id, (_LOGITS[indices] - offsets)[class_id or 0] + _TOLERANCE)
             for constraint in constraints:
+                significance = self.constraints.get_significance(constraint.metric)
                 bound = sweeps[class_id].measure_metric_at(constraint.metric, shift).compute_lower_bound(significance)
                 shortfall = max(shortfall, constraint.target - float(bound))
         return _THRESHOLDS[indices], shortfall

@@ -72,6 +72,10 @@ class ConstraintSet:
         share = (1 - STATISTICS.confidence_level) / (self.hypothesis_count * len(self))
         return min(share, get_batch_significance(STATISTICS.batch_failure_rate / len(self)))
 
+    def get_significance(self, metric: str) -> float:
+        """Return `significance` for a recall, and less for a precision, whose design effect is harder to estimate."""
+        return self.significance * (STATISTICS.precision_significance_ratio if metric == "precision" else 1)
+
     def replace_hypothesis_count(self, hypothesis_count: int) -> Self:
         return replace(self, hypothesis_count=hypothesis_count)
 
@@ -92,11 +96,12 @@ class ConstraintSet:
         """
         results = []
         for constraint, proportion in self._measure_metrics(matches, resamples):
-            bound = float(proportion.compute_lower_bound(self.significance))
+            significance = self.get_significance(constraint.metric)
+            bound = float(proportion.compute_lower_bound(significance))
             is_refuted = bool(proportion.sample_size and proportion.value < constraint.target)
             result = self._create_result(constraint, names, proportion, bound, is_refuted=is_refuted)
             if bound < constraint.target < proportion.value:
-                missing_counts = _estimate_missing_counts(constraint, proportion, self.significance, resamples)
+                missing_counts = _estimate_missing_counts(constraint, proportion, significance, resamples)
                 result = result.model_copy(update=missing_counts)
             results.append(result)
         return results

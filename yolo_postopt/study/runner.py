@@ -25,6 +25,7 @@ from yolo_postopt.study.finalization import FinalRecipe, RecipeFinalizer
 from yolo_postopt.study.guarantee import describe_scope
 from yolo_postopt.study.holdout import HoldoutEvidence, compare_on_holdout
 from yolo_postopt.study.objectives import Objective, create_objective
+from yolo_postopt.study.outcome import Outcome
 from yolo_postopt.study.results import ConclusionResult, FloorResult, HoldoutResult, StudyResults, SweepResult, Timings
 from yolo_postopt.study.search import Search, Trial
 from yolo_postopt.study.selection import TrialSelector
@@ -154,6 +155,12 @@ def run_study(
     classes = summary.summarize_classes(
         capture, finalizer.baseline.evaluation, saved.evaluation, saved.recipe, estimates
     )
+    constraints = list(saved.constraints)
+    if explain_missing_estimate(evidence):  # their bounds hold for unseen, independent images only
+        constraints = [
+            item.model_copy(update={"outcome": Outcome.combine([item.outcome, Outcome.UNDECIDED])})
+            for item in constraints
+        ]
     sweep = None
     if not objective.constraints:
         sweep = _summarize_sweep(alternatives.sweep, selector.estimate_gain(_cross_validate_sweep(validator, baseline)))
@@ -193,7 +200,7 @@ def run_study(
         padding_gain={"map": summary.compute_padding_gain(selector, best, view_space) if saved is tuned else 0.0},
         milliseconds=Timings(baseline=_time_recipe(reference, capture), tuned=_time_recipe(saved, capture)),
         grid_size=search.grid_size,
-        constraints=list(saved.constraints),
+        constraints=constraints,
         floor=_summarize_floor(evidence, conclusion, reference, saved) if objective.constraints else None,
         holdout=_summarize_holdout(holdout, config, objective, conclusion, saved, estimates) if holdout else None,
         passes=summary.summarize_passes(trials, view_space) if view_space.max_passes > 1 else None,
@@ -334,7 +341,7 @@ def _summarize_floor(
     assert reference.recipe.conf is not None
     return FloorResult(
         **saved.constraints[0].model_dump(include={"metric", "target", "bound"}),
-        is_met=conclusion.verdict != "infeasible",
+        is_met=conclusion.outcome is Outcome.MET,
         background_fraction=evidence.background_image_count / evidence.image_count,
         baseline_conf=reference.recipe.conf,
         baseline=reference.metrics,

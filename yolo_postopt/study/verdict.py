@@ -104,8 +104,10 @@ def create_conclusion(evidence: Evidence) -> Conclusion:
                 "infeasible", _name_unmet(broken), text, conclusion.keeps_baseline, outcome=Outcome.NOT_MET
             )
         remark = f" On the holdout, {describe_measurements(measured)}."
+    outcome = Outcome.MET
     if limitation := explain_missing_estimate(evidence):
-        guarantee = f"It meets the {noun} on these images only."
+        outcome = Outcome.UNDECIDED
+        guarantee = f"It meets the {noun} on these images only, which guarantees nothing."
         guarantee += "" if limitation in conclusion.text else f" {limitation}"
     else:
         background_fraction = evidence.background_image_count / evidence.image_count
@@ -114,7 +116,9 @@ def create_conclusion(evidence: Evidence) -> Conclusion:
         )
     text = f"{conclusion.text} {guarantee}{remark}"
     heading = "Use stock NMS with the saved thresholds" if conclusion.keeps_baseline else conclusion.heading
-    return Conclusion(conclusion.verdict, heading, text, conclusion.keeps_baseline, None if limitation else guarantee)
+    return Conclusion(
+        conclusion.verdict, heading, text, conclusion.keeps_baseline, None if limitation else guarantee, outcome
+    )
 
 
 def _name_unmet(constraints: Sequence[ConstraintResult]) -> str:

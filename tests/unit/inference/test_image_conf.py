@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from helpers.scenes import create_capture
+from ultralytics.engine.results import Boxes
 
 from yolo_postopt import Recipe
 from yolo_postopt.evaluation.replay import Replay
@@ -64,9 +65,15 @@ def test_views_are_averaged_by_weight(weight, expected):
 def test_tracker_receives_withheld_boxes_under_their_threshold():
     scale = TrackerScoreScale(np.array([0.1], np.float32), SimpleNamespace(new_track_thresh=0.25))
     plan = compile_recipe(RECIPE, CAPTURE.model_spec, Mode.PREDICT, conf=tuple(scale.min_scores.tolist()))
-    scores = scale.limit_withheld_scores(run_plan(plan, CAPTURE.candidates)).scores
-    assert scores == pytest.approx([0.3, 0.2, 0.1, 0.1], abs=1e-4)
-    assert (scores[2:] < 0.1).all()
+    detections = run_plan(plan, CAPTURE.candidates)
+    assert detections.is_withheld.tolist() == [False, False, True, True]
+    image, received_scores = np.zeros((1, 1, 3)), []
+    tracker = SimpleNamespace(update=lambda boxes, image: received_scores.extend(boxes.conf) or [])
+    scale.withheld_images = {id(image)}
+    with scale.wrap_trackers([tracker]):
+        tracker.update(Boxes(np.array([[0, 0, 9, 9, score, 0] for score in detections.scores[2:]]), (9, 9)), image)
+    assert received_scores == pytest.approx([0.25, 0.25], abs=1e-4)
+    assert max(received_scores) < 0.25
 
 
 def test_trace_names_image_conf_as_the_cause_of_a_miss():

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from yolo_postopt import PostoptError, Recipe
 from yolo_postopt.cli import HELP
+from yolo_postopt.recipe.integrity import split_integrity_keys
 from yolo_postopt.recipe.presets import list_presets
 from yolo_postopt.steps.base import STEP_TYPES
 
@@ -105,7 +106,7 @@ def test_save_writes_class_names_that_yaml_1_1_reads_unchanged(tmp_path_factory,
     )
     recipe.save(path)
     assert Recipe.load(path) == recipe
-    assert yaml.safe_load(path.read_bytes()) == recipe.to_dict()
+    assert split_integrity_keys(yaml.safe_load(path.read_bytes()))[0] == recipe.to_dict()
 
 
 def test_save_keeps_absolute_path_of_member_on_another_drive(monkeypatch):
@@ -143,10 +144,11 @@ def test_save_comments_every_key_and_step_and_round_trips():
         names=["a", "b"],
         origin={"objective": "cost", "miss_cost": {"a": 2}, "min_recall": 0.9, "expected": {"f1": [0.5, 0.01]}},
     )
+    recipe = recipe.replace(allow_infeasible=True)
     recipe.save("recipe.yaml")
     lines = Path("recipe.yaml").read_text(encoding="utf-8").splitlines()
     key_indices = {line.partition(":")[0]: index for index, line in enumerate(lines) if line[:1].isalpha()}
-    assert list(key_indices) == list(Recipe.model_fields)
+    assert list(key_indices) == ["version", "checksum", *list(Recipe.model_fields)[1:], "end"]
     assert all(lines[index - 1].startswith("# ") for index in key_indices.values())
     step_indices = range(key_indices["steps"], key_indices["trust"])
     step_comments = [lines[index - 1] for index in step_indices if lines[index].startswith("  - ")]

@@ -8,9 +8,10 @@ import pytest
 from helpers.scenes import create_noisy_capture
 from helpers.synthetic_study import TEST_CAPTURE, run_synthetic_study
 
-from yolo_postopt import PostoptError, Recipe
+from yolo_postopt import Recipe
 from yolo_postopt.options import CheckOptions
-from yolo_postopt.study.acceptance import check_acceptance, resolve_objective_options
+from yolo_postopt.recipe.counting import CountingRules
+from yolo_postopt.study.acceptance import check_acceptance
 from yolo_postopt.study.comparison import CapturedRecipe
 
 BASELINE = Recipe(steps=[{"nms": {"iou": 0.7, "stock": True}}], conf=0.25)
@@ -23,7 +24,8 @@ def tune_recipe(**options):
 
 
 def resolve_options(recipe, **options):
-    return resolve_objective_options(CheckOptions("model.pt", recipe, data="data.yaml", **options), recipe.origin)
+    check_options = CheckOptions("model.pt", recipe, data="data.yaml", **options)
+    return check_options.inherit_rules(CountingRules.from_recipes([recipe], check_options.match_iou))
 
 
 def run_check(recipe, capture=TEST_CAPTURE, **options):
@@ -53,20 +55,34 @@ def test_check_fails_objective_that_is_worse_than_recorded():
     assert re.fullmatch(r"Here cost per image is [\d.]+, worse than the [\d.]+ recorded.", result.failures[0])
 
 
-def test_check_fails_broken_constraint_and_notes_undecided_one():
+def test_check_fails_broken_constraint_and_leaves_close_one_undecided():
     recipe = tune_recipe()
     recall = run_check(recipe).tuned.recall
     undecided, broken = (run_check(recipe, min_recall=recall + excess) for excess in (0.002, 0.02))
-    assert undecided.passed
-    assert "cannot decide" in undecided.notes[0]
+    assert (undecided.outcome, undecided.passed, undecided.constraints[0].is_met) == ("undecided", False, False)
+    assert "cannot decide" in undecided.undecided[0]
     assert [text[:22] for text in broken.failures] == ["A constraint is broken"]
+    assert broken.outcome == "not_met"
+
+
+def test_check_passes_constraint_only_if_its_lower_bound_reaches_the_target():
+    recipe = tune_recipe()
+    recall = run_check(recipe).tuned.recall
+    reached, proven = (run_check(recipe, min_recall=recall - margin).to_dict() for margin in (0.002, 0.1))
+    assert (reached["outcome"], reached["constraints"][0]["met"]) == ("undecided", False)
+    assert "more images like these would prove it" in reached["undecided"][0]
+    assert (proven["outcome"], proven["constraints"][0]["met"]) == ("met", True)
+
+
+def test_check_of_few_images_is_undecided():
+    assert run_check(tune_recipe(), create_noisy_capture(1, 6)).outcome == "undecided"
 
 
 def test_check_fails_false_positives_of_class_without_labels_and_notes_its_constraint():
     recipe, capture = tune_recipe(min_recall="{default:0.5}"), create_noisy_capture(1, 100, classes=(0, 1))
     result = run_check(recipe, capture)
-    assert (result.passed, [item.class_name for item in result.constraints]) == (True, ["a", "b", "c"])
-    assert "the recall of 'c' cannot be measured" in result.notes[0]
+    assert (result.outcome, [item.class_name for item in result.constraints]) == ("undecided", ["a", "b", "c"])
+    assert "the recall of 'c' cannot be measured" in result.undecided[0]
     unlabeled = replace(
         TEST_CAPTURE, ground_truth=TEST_CAPTURE.ground_truth.filter(TEST_CAPTURE.ground_truth.classes < 2)
     )
@@ -77,10 +93,8 @@ def test_check_gives_infeasible_recipe_no_allowance_for_noise():
     recipe = tune_recipe(min_recall=0.999).replace(conf=0.6, class_conf={})
     recall = run_check(recipe).tuned.recall
     assert recipe.origin.verdict == "infeasible"
-    assert [run_check(recipe, min_recall=recall + excess).constraints[0].is_met for excess in (-0.001, 0.001)] == [
-        True,
-        False,
-    ]
+    outcomes = [run_check(recipe, min_recall=recall + excess).constraints[0].outcome for excess in (-0.001, 0.001)]
+    assert outcomes == ["undecided", "not_met"]
 
 
 def test_check_fails_precision_constraint_without_any_box():
@@ -115,5 +129,3 @@ def test_explicit_objective_replaces_recorded_options_and_keeps_constraints():
         "objective": "f1",
         "min_recall": {"a": 0.9},
     }
-    with pytest.raises(PostoptError, match="Python function"):
-        resolve_options(Recipe(steps=[], origin={"objective": "custom"}))

@@ -7,7 +7,7 @@ import pytest
 from helpers.scenes import create_noisy_capture
 from helpers.synthetic_study import TEST_CAPTURE, TUNING_CAPTURE, compute_metrics, run_synthetic_study
 
-from yolo_postopt import Recipe
+from yolo_postopt import PostoptError, Recipe
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.report.console import create_results_table
@@ -116,10 +116,11 @@ def test_image_level_constraint_applies_to_decision_per_image():
 
 def test_too_few_labels_give_estimate_of_missing_images():
     capture = create_noisy_capture(0, 30)
-    results = run_synthetic_study(capture, min_recall=0.99, level="image", trials=1).results
+    results = run_synthetic_study(capture, objective="map", min_recall=0.99, level="image", trials=1).results
     (constraint,) = results.constraints
     positive_fraction = 1 - capture.count_background_images() / 30
     assert (results.verdict, constraint.value) == ("infeasible", 1)
+    assert (constraint.outcome, results.conclusion.exit_status) == ("undecided", 3)
     # 0.99 ** 459 is 0.01.
     assert (30 + constraint.missing_image_count) * positive_fraction == pytest.approx(459, rel=0.05)
     assert f"about {constraint.missing_image_count} more images" in results.conclusion.text
@@ -149,13 +150,55 @@ def test_constraint_on_all_classes_moves_untuned_class_only_if_it_must():
     assert hard.classes[2].conf > easy.classes[2].conf
 
 
-def test_image_level_without_background_keeps_recall_and_guarantees_no_precision():
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"objective": "cost", "min_recall": 0.95},
+        {"objective": "precision", "min_recall": 0.5},
+        {"objective": "recall", "min_precision": 0.5},
+        {"objective": "balanced"},
+        {"objective": "cost", "miss_cost": {"a": 5}},
+    ],
+    ids=str,
+)
+def test_image_level_objective_without_negative_images_is_rejected(options):
+    capture = create_noisy_capture(0, 30, classes=(0,))
+    capture = capture.select_images(np.diff(capture.ground_truth.offsets).nonzero()[0])
+    with pytest.raises(PostoptError, match="a box on every image would score best"):
+        run_synthetic_study(capture, level="image", **options)
+
+
+def test_image_precision_without_background_is_not_guaranteed():
     capture = TUNING_CAPTURE.select_images(np.diff(TUNING_CAPTURE.ground_truth.offsets).nonzero()[0])
-    results = run_synthetic_study(capture, objective="precision", min_recall=0.5, level="image", trials=1).results
-    assert results.tuned.image_recall >= results.baseline.image_recall - 0.02
-    results = run_synthetic_study(capture, objective="recall", min_precision=0.5, level="image", trials=1).results
+    results = run_synthetic_study(capture, objective="map", min_precision=0.5, level="image", trials=1).results
     assert results.verdict == "infeasible"
     assert "no background image" in results.conclusion.text
+
+
+@pytest.mark.parametrize("options", [{"objective": "precision", "min_recall": {"b": 0.8}}, {}], ids=str)
+def test_study_has_one_expected_figure(options):
+    outcome = run_synthetic_study(trials=3, **options)
+    results, expected = outcome.results, outcome.results.expected["objective"]
+    assert expected.value == pytest.approx(results.baseline.objective + results.expected_gain["objective"].value)
+    assert expected.value == pytest.approx(outcome.recipe.origin.expected["objective"][0], abs=1e-4)
+    assert expected.value == pytest.approx(results.tuned.objective, abs=0.03)
+    assert f"about {100 * expected.value:.1f} (90% interval {100 * expected.low:.1f} to" in results.conclusion.text
+    assert {row[0]: row[-2] for row in create_results_table(results)}[
+        results.objective
+    ] == f"{100 * expected.value:.1f}"
+
+
+def test_expected_interval_covers_new_images_under_a_constraint():
+    covered_count = 0
+    for seed in range(10):
+        outcome = run_synthetic_study(
+            create_noisy_capture(seed, 80), objective="precision", min_recall=0.7, methods="nms", trials=3
+        )
+        expected = outcome.results.expected["objective"]
+        actual = compute_metrics(outcome.recipe, create_noisy_capture(100 + seed, 80), outcome.objective)["objective"]
+        covered_count += expected.low <= actual <= expected.high
+        assert expected.high - expected.low < 0.25
+    assert covered_count >= 8
 
 
 def test_guarantee_names_every_class_and_its_scope():

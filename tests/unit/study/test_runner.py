@@ -85,7 +85,7 @@ def test_objective_improves_out_of_sample(options):
 
 
 @pytest.mark.parametrize(
-    ("objective", "constrained_metric", "target"), [("precision", "recall", 0.8), ("recall", "precision", 0.93)]
+    ("objective", "constrained_metric", "target"), [("precision", "recall", 0.8), ("recall", "precision", 0.9)]
 )
 def test_constraint_is_met_with_margin(objective, constrained_metric, target):
     outcome = run_synthetic_study(objective=objective, **{f"min_{constrained_metric}": target}, trials=20)

@@ -1,11 +1,13 @@
 """The second baseline, and what the terminal says that a recipe gives up."""
 
 import pytest
+from helpers.scenes import create_noisy_capture
 from helpers.synthetic_study import TEST_CAPTURE, compute_metrics, run_synthetic_study
 
 from yolo_postopt.evaluation.resampling import Estimate
 from yolo_postopt.report.console import format_study
-from yolo_postopt.study.trade_offs import describe_class_losses, describe_trade
+from yolo_postopt.study.results import Metrics
+from yolo_postopt.study.trade_offs import describe_class_losses, describe_redundancy, describe_trade
 
 
 @pytest.mark.parametrize(
@@ -18,14 +20,33 @@ from yolo_postopt.study.trade_offs import describe_class_losses, describe_trade
     ],
 )
 def test_describe_trade_states_large_losses_only(recall, precision, expected):
-    assert describe_trade({"recall": Estimate(recall, -1, 1), "precision": Estimate(precision, -1, 1)}) == expected
+    assert describe_trade({"recall": recall, "precision": precision}) == expected
 
 
 def test_study_states_the_recall_that_it_gives_up():
     results = run_synthetic_study(trials=3, objective="cost", false_alarm_cost=20, methods="nms").results
     assert f"It trades {-100 * results.expected_gain['recall'].value:.0f} points of recall" in results.conclusion.text
-    assert describe_class_losses(results.classes).startswith("Recall falls by")
-    assert describe_class_losses(results.classes) in results.conclusion.text
+    assert describe_class_losses(results.classes, "recall").startswith("Recall falls by")
+    assert describe_class_losses(results.classes, "recall") in results.conclusion.text
+
+
+def test_constrained_study_names_the_class_that_pays():
+    capture = create_noisy_capture(0, 120, low_confidence_class=1)
+    results = run_synthetic_study(capture, trials=3, min_precision={"a": 0.7}, methods="nms").results
+    loss = results.classes[0].baseline.recall - results.classes[0].expected["recall"].value
+    assert f"Recall falls by {100 * loss:.0f} points for a" in results.conclusion.text
+    row = results.classes[2]
+    poorer = row.model_copy(update={"expected": {"precision": Estimate(row.baseline.precision - 0.2, 0, 1)}})
+    assert (
+        describe_class_losses([poorer, poorer.model_copy(update={"expected": None})], "precision")
+        == "Precision falls by 20 points for c."
+    )
+
+
+def test_describe_redundancy_states_large_rises_only():
+    baseline = Metrics.model_construct(duplicates=5, double_labels=23)
+    tuned = Metrics.model_construct(duplicates=20, double_labels=119)
+    assert describe_redundancy(baseline, tuned, 1_000) == "On the tuning images, double labels rise from 23 to 119."
 
 
 def test_study_shows_stock_nms_with_tuned_thresholds_and_each_class():

@@ -1,11 +1,10 @@
 """The conclusion of a study, from its evidence."""
 
-from dataclasses import replace
-
 import pytest
 
 from yolo_postopt.evaluation.resampling import Estimate
 from yolo_postopt.study.holdout import HoldoutEvidence
+from yolo_postopt.study.outcome import Outcome
 from yolo_postopt.study.results import ConstraintResult
 from yolo_postopt.study.verdict import ConstraintEvidence, Evidence, create_conclusion
 
@@ -14,9 +13,13 @@ def create_estimate(value, margin=0.01):
     return Estimate(value, value - margin, value + margin)
 
 
-def create_results(value, bound):
+def create_results(value, bound, outcome_below_target=Outcome.UNDECIDED):
     fields = {"metric": "recall", "class_name": None, "level": "box", "target": 0.9}
-    return [ConstraintResult(**fields, value=value, bound=bound, is_met=bound >= 0.9)]
+    return [
+        ConstraintResult(
+            **fields, value=value, bound=bound, outcome=Outcome.MET if bound >= 0.9 else outcome_below_target
+        )
+    ]
 
 
 def create_constraints(baseline_bound, tuned_bound):
@@ -24,8 +27,14 @@ def create_constraints(baseline_bound, tuned_bound):
 
 
 def create_holdout(gain, recall=0.95, harmed=None):
-    constraints = create_results(recall, recall + 0.01)
+    constraints = create_results(recall, recall - 0.01, Outcome.NOT_MET if recall + 0.01 < 0.9 else Outcome.UNDECIDED)
     return HoldoutEvidence({"objective": create_estimate(gain)}, 0.6, harmed or {}, constraints, constraints)
+
+
+def create_evidence(gain=None, **changes):
+    gain = gain or create_estimate(0.05)
+    fields = {"objective": "f1", "sign": 1, "image_count": 100, "group_count": 100, "training_image_count": 0}
+    return Evidence(baseline_value=0.6, gain=gain, expected=create_estimate(0.6 + gain.value, 0.04), **fields | changes)
 
 
 @pytest.mark.parametrize(
@@ -43,8 +52,6 @@ def create_holdout(gain, recall=0.95, harmed=None):
         ({"holdout": create_holdout(0.05, harmed={"dent": 0.4})}, "uncertain", False, "dent (-40.0)"),
         ({"training_image_count": 100}, "uncertain", False, "No gain on unseen images can be estimated"),
         ({"group_count": 1}, "uncertain", False, "form 1 group"),
-        ({"needs_background": True}, "uncertain", False, "cannot count false rejects"),
-        ({"needs_background": True, "background_image_count": 9}, "gain", False, "beats stock NMS"),
         ({"constraints": create_constraints(0.8, 0.85)}, "infeasible", False, "bound of 0.850"),
         ({"constraints": create_constraints(0.85, 0.8)}, "infeasible", True, "bound of 0.850"),
         ({"constraints": create_constraints(0.91, 0.85)}, "none", True, "at least 90% of the objects are found"),
@@ -64,7 +71,27 @@ def create_holdout(gain, recall=0.95, harmed=None):
     ],
 )
 def test_create_conclusion_follows_evidence(changes, verdict, keeps_baseline, text):
-    conclusion = create_conclusion(replace(Evidence("f1", 1, 0.6, create_estimate(0.05), 100, 100, 0), **changes))
+    conclusion = create_conclusion(create_evidence(**changes))
     assert (conclusion.verdict, conclusion.keeps_baseline) == (verdict, keeps_baseline)
-    assert conclusion.exit_status == (verdict == "infeasible")
+    assert (conclusion.outcome is Outcome.MET) == (verdict != "infeasible")
     assert text in conclusion.text
+
+
+def test_conclusion_states_interval_of_the_value_and_of_the_gain():
+    assert (
+        "about 65.0 (90% interval 61.0 to 69.0), a gain of +5.0 (+4.0 to +6.0)"
+        in create_conclusion(create_evidence()).text
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "exit_status"),
+    [
+        ({"constraints": create_constraints(0.9, 0.9)}, 0),
+        ({"constraints": create_constraints(0.9, 0.9), "holdout": create_holdout(0.05, 0.8)}, 1),
+        ({"constraints": create_constraints(0.8, 0.85)}, 3),
+        ({"constraints": create_constraints(0.9, 0.9), "training_image_count": 100}, 3),
+    ],
+)
+def test_exit_status_tells_unmet_constraint_from_too_little_evidence(changes, exit_status):
+    assert create_conclusion(create_evidence(**changes)).outcome.exit_status == exit_status

@@ -93,8 +93,8 @@ class RecipeExporter(Exporter):
     def _export_checked(self, write: Callable[[], Any]) -> str:
         if (precision := self.args.quantize or 32) != self._requested_precision:
             raise CheckError(
-                f"Ultralytics would export this model with quantize={precision}, not {self._requested_precision}, so it "
-                "was not saved. A quantization-aware checkpoint has 8 bits, and TorchScript has 16 only with device=0"
+                f"Ultralytics would export this model with quantize={precision}, not {self._requested_precision}, so "
+                "it was not saved. A quantization-aware checkpoint has 8 bits, and TorchScript needs device=0 for 16"
             )
         self._add_views()
         file = self.file

@@ -167,7 +167,12 @@ class RecipePredictor(PredictorMixin):
             self._uses_recipe = False
             return
         has_several_passes = len(recipe.views) > 1 or any(view.tile for view in recipe.views)
-        if getattr(self, "_hook", None) and has_several_passes and not reads_candidates:
+        if (
+            getattr(self, "_hook", None)
+            and getattr(tracker.args, "with_reid", False)
+            and has_several_passes
+            and not reads_candidates
+        ):
             raise PostoptError(
                 f"tracker={self.args.tracker} re-identifies boxes by the features of one forward pass, and this recipe "
                 "has several. Set 'with_reid: False' in that file, or use a recipe of one pass, such as auto"

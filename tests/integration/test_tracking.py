@@ -1,0 +1,75 @@
+"""A tracker's rescaling of scores is invisible outside the tracker."""
+
+import numpy as np
+import pytest
+from helpers.agreement import assert_same_results, list_images
+from ultralytics import YOLO
+from ultralytics.engine.results import Boxes
+from ultralytics.trackers.track import TRACKER_MAP
+from ultralytics.utils import DEFAULT_CFG, YAML, IterableSimpleNamespace
+from ultralytics.utils.checks import check_yaml
+
+import yolo_postopt
+from yolo_postopt import PostoptError
+from yolo_postopt.integrations.ultralytics.compatibility import IS_LEGACY
+from yolo_postopt.integrations.ultralytics.trackers import TrackerScoreScale
+
+TRACKER_FILES = sorted({DEFAULT_CFG.tracker, "bytetrack.yaml", "tracktrack.yaml"})
+
+
+@pytest.mark.parametrize("name", TRACKER_FILES)
+def test_track_that_changes_class_reports_the_score_of_its_box(name):
+    config = IterableSimpleNamespace(**YAML.load(check_yaml(name)))
+    tracker = TRACKER_MAP[config.tracker_type](args=config)
+    scale = TrackerScoreScale(np.array([0.8, 0.2], np.float32), config)
+    image = np.random.default_rng(0).integers(0, 255, (200, 200, 3), np.uint8)
+    with scale.wrap_trackers([tracker]):
+        for score, class_id in [*[(0.95, 0)] * 5, (0.3, 1)]:
+            boxes = Boxes(np.array([[50, 50, 120, 120, score, class_id]], np.float32), image.shape[:2])
+            tracks = tracker.update(boxes, image)
+    assert tracks[:, -3].tolist() == [np.float32(0.3)]
+    assert "update" not in vars(tracker)
+
+
+@pytest.mark.parametrize("name", TRACKER_FILES)
+def test_callbacks_and_results_have_the_scores_of_the_recipe(weights, video, tuned, name):
+    model, observed_scores = YOLO(weights), []
+    model.add_callback("on_predict_postprocess_end", lambda p: observed_scores.append(p.results[0].boxes.conf.tolist()))
+    results = model.track(video, postprocess=tuned, tracker=name)
+    assert len(results[-1])
+    predicted = YOLO(weights).predict(video, postprocess=tuned, conf=0.001)
+    for scores, result, expected in zip(observed_scores, results, predicted, strict=True):
+        assert {*scores, *result.boxes.conf.tolist()} <= set(expected.boxes.conf.tolist())
+
+
+@pytest.mark.parametrize("name", [DEFAULT_CFG.tracker, "bytetrack.yaml"])
+@pytest.mark.parametrize("conf", [0.04, 0.8])
+def test_track_on_image_files_reports_the_boxes_of_predict(weights, data, tuned, conf, name):
+    files, recipe = list_images(data, count=5), tuned.replace(conf=conf, class_conf={})
+    for file in files:
+        (actual,), (expected,) = (
+            YOLO(weights).track(file, postprocess=recipe, tracker=name),
+            YOLO(weights)(file, postprocess=recipe),
+        )
+        assert sorted(actual.boxes.conf.tolist()) == sorted(expected.boxes.conf.tolist())
+
+
+@pytest.mark.skipif(IS_LEGACY, reason="this release of Ultralytics blocks until the first stream ends")
+@pytest.mark.parametrize("route", ["postprocess", "predictor"])
+def test_tracking_streams_that_run_in_turn_are_equal(weights, video, tuned, route):
+    recipe = tuned.replace(conf=0.85, class_conf={})
+    model, arguments = YOLO(weights), {route: recipe if route == "postprocess" else yolo_postopt.predictor(recipe)}
+    expected = model.track(video, **arguments)
+    streams = [model.track(video, stream=True, **arguments) for _ in range(2)]
+    for actual in zip(*zip(*streams, strict=True), strict=True):
+        assert_same_results(actual, expected)
+
+
+def test_advice_on_reidentification_with_several_passes_can_be_followed(weights, video):
+    config = YAML.load(check_yaml("botsort.yaml"))
+    YAML.save("tracker.yaml", config | {"with_reid": True})
+    model = YOLO(weights)
+    with pytest.raises(PostoptError, match="with_reid: False"):
+        model.track(video, postprocess="tta-wbf", tracker="tracker.yaml")
+    YAML.save("tracker.yaml", config | {"with_reid": False})
+    assert model.track(video, postprocess="tta-wbf", tracker="tracker.yaml")[-1].boxes.is_track
