@@ -29,7 +29,7 @@ SUCCEEDING_COMMANDS = (
     "predict model={model} source={image} postprocess=auto",
 )
 FAILING_COMMANDS = (
-    TUNE + " model={missing}.pt data={data}",
+    TUNE + " model={closed_model} data={data}",
     TUNE + " model={model} data={missing}",
     TUNE + " model={model} data={data} storage={closed_database}",
     TUNE + " model={model} data={data} space={missing}",
@@ -44,10 +44,9 @@ FAILING_COMMANDS = (
 
 
 @pytest.fixture(scope="module")
-def servers(tmp_path_factory, weights, data):
+def servers(tmp_path_factory, data):
     """The ports of a file server and of an MLflow server, and the directory of the latter's records."""
     files, store = tmp_path_factory.mktemp("files"), tmp_path_factory.mktemp("store")
-    shutil.copy(weights, files / "best.pt")
     shutil.copy(Path(data).parent / "images/val/0000.png", files / "image.png")
     (files / "data.yaml").write_text(f"{Path(data).read_text()}\npath: {Path(data).parent}\n")
     write_empty_database(store / "mlflow.db")
@@ -71,7 +70,7 @@ def list_leaking_files(*directories):
 @pytest.mark.parametrize("template", SUCCEEDING_COMMANDS + FAILING_COMMANDS)
 @settings(max_examples=3, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(random=st.randoms(use_true_random=False), secret=SECRETS)
-def test_planted_secret_is_never_shown_or_stored(template, servers, run_cli, monkeypatch, random, secret):
+def test_planted_secret_is_never_shown_or_stored(template, servers, weights, run_cli, monkeypatch, random, secret):
     file_port, store_port, store = servers
 
     def create_url(location, scheme="http", forms=URL_FORMS):
@@ -79,8 +78,10 @@ def test_planted_secret_is_never_shown_or_stored(template, servers, run_cli, mon
 
     for downloaded_file in filter(Path.is_file, Path().iterdir()):
         downloaded_file.unlink()
-    names = {"model": "best.pt", "data": "data.yaml", "image": "image.png", "missing": "missing.yaml"}
+    names = {"data": "data.yaml", "image": "image.png", "missing": "missing.yaml"}
     urls = {key: create_url(f"127.0.0.1:{file_port}/{name}") for key, name in names.items()}
+    urls["model"] = shutil.copyfile(weights, "best.pt")  # Ultralytics downloads a model over HTTPS only
+    urls["closed_model"] = create_url(f"127.0.0.1:{find_free_port()}/other.pt", "https")
     urls["database"] = f"sqlite:///optuna.db?key={secret}"
     urls["closed_database"] = create_url(f"127.0.0.1:{find_free_port()}/db", "postgresql+psycopg2")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", create_url(f"127.0.0.1:{store_port}", forms=URL_FORMS[:2]))

@@ -5,19 +5,18 @@ from collections.abc import Mapping
 from typing import Any
 
 _MASK = "***"
+_SCHEME_END = r"(?:://|\b(?:https?|rtsps?|s3|gs):[/\\](?!/))"  # a URL that was taken for a path has one separator
 # A password may hold any character, so the user part ends at the last `@`. That of `sqlite:////a@b` is part of a path.
-_USER_PART = re.compile(r"(?<=://)(?!/)(\S*|[^\s/:@]*:[^\n/]*?\S*)@(\S*)")
+_USER_PART = re.compile(rf"(?P<start>{_SCHEME_END})(?!/)(?P<user>\S*|[^\s/:@]*:[^\n/]*?\S*)@(?P<rest>\S*)")
 # Libraries also quote a query without its scheme and host. Closing punctuation is not part of it.
-_QUERY = re.compile(r"""(://[^\s?]*\?|\?(?=[\w.%-]+=))\S+?(?=['",:;.)]*(?:\s|</|$))""")
+_QUERY = re.compile(rf"""({_SCHEME_END}[^\s?]*\?|\?(?=[\w.%-]+=))\S+?(?=['",:;.)]*(?:\s|</|$))""")
 _KEYWORD = re.compile(r"(?i)\b(password|passwd|pwd|token)=[^&\s'\"]+")
 _MIN_FRAGMENT_LENGTH = 4
 
 
 def redact_credentials(text: str) -> str:
     """Replace the user part and the query of every URL in `text` with `***`."""
-    if "://" not in text and "=" not in text:
-        return text
-    passwords = [match[1].rpartition(":")[2] for match in _USER_PART.finditer(text)]
+    passwords = [match["user"].rpartition(":")[2] for match in _USER_PART.finditer(text)]
     text = _USER_PART.sub(_mask_user_part, text)
     text = _QUERY.sub(rf"\1{_MASK}", text)
     # A driver that splits the URL at another character quotes a fragment of the password as the host or the port.
@@ -28,7 +27,7 @@ def redact_credentials(text: str) -> str:
 
 def _mask_user_part(match: re.Match[str]) -> str:
     """After a `?`, the `@` may belong to the query, so what follows it may be secret too."""
-    return _MASK if "?" in match[1] else f"{_MASK}@{match[2]}"
+    return match["start"] + _MASK + ("" if "?" in match["user"] else f"@{match['rest']}")
 
 
 def redact_values(value: Any) -> Any:

@@ -11,7 +11,7 @@ from yolo_postopt.utils.redaction import redact_credentials
 URL_FORMS = (
     "postgresql://user:{}@host:5432/db", "https://{}@host/a.pt", "https://host/a.yaml?X-Amz-Signature={}",
     "https://host/a.yaml?access_token={}&b=1", "https://host/a?{}", "https://host/a?by=me@corp&sig={}",
-    "ray://u:{0}@host?key={0}", "sqlite:////data/a.db?key={}",
+    "ray://u:{0}@host?key={0}", "sqlite:////data/a.db?key={}", "https:/user:{}@host/a",
 )  # fmt: skip
 CONTEXTS = ("{}", "cannot open {}: refused", "data='{}' split=test", '{{"data": "{}"}}', "<code>{}</code>", "{0},{0}")
 

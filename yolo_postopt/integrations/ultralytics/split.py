@@ -39,6 +39,7 @@ class Split:
         if self.classes is None and data["nc"] < len(adapter.names) and not args.get("single_cls"):
             self.classes = list(range(data["nc"]))  # boxes of classes that the data lacks are no false positives
         self.validator = self._create_validator(args | {"classes": self.classes, "mode": "val"})
+        self._has_started_loader = False
         self.dataset, self.ap_integration = self.validator.dataloader.dataset, detect_ap_integration()
         self.single_cls, self.files = bool(self.validator.args.single_cls), list(self.dataset.im_files)
         counts = [len(label["cls"]) for label in self.dataset.labels]
@@ -75,6 +76,9 @@ class Split:
         """Yield preprocessed batches: of all images with a progress bar, or of these `images` without one."""
         batches, size = self.validator.dataloader, self.validator.args.batch
         if images is None:
+            if self._has_started_loader:  # it would continue where an abandoned pass has stopped
+                batches.reset()
+            self._has_started_loader = True
             batches = create_progress_bar(f"Capturing {self.name}", batches)
         else:
             ranges = (images[start : start + size] for start in range(0, len(images), size))
