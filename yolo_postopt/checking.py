@@ -129,7 +129,9 @@ def _check_data(
     undecided: list[str] = []
     if recipe.origin and recipe.origin.data == source.identity["data"]:
         notes.append("These are the images that the recipe was tuned on; split= selects others.")
-    if count := source.training_image_count:
+    if source.is_repeated_as_train(options.split):
+        notes.append("The data's train repeats this split. If the model was trained on it, the metrics are optimistic.")
+    elif count := source.training_image_count:
         is_training_set = count > STATISTICS.max_training_fraction * len(source.split.files)
         text = f"{count} of the images are in the training set, so the metrics are optimistic."
         (undecided if is_training_set else notes).append(text)

@@ -204,6 +204,13 @@ def test_tune_leaves_seen_images_out_of_the_holdout(weights, data_copy, log_line
     assert any("4 of the 28 images of the holdout are left out" in line for line in log_lines)
 
 
+def test_holdout_that_train_repeats_as_a_placeholder_is_used(weights, data_copy):
+    data_copy.write_text("train: images/test\nval: images/val\ntest: images/test\nnames: [melon, pumpkin, apple]")
+    study = yolo_postopt.tune(weights, data_copy, holdout="test", **FAST_OPTIONS)
+    assert study.results["holdout"]["images"] == 24
+    assert yolo_postopt.check(weights, study.recipe, data=data_copy, split="test").passed
+
+
 def test_tune_selects_views_and_reports_each_pass_count(weights, data):
     study = yolo_postopt.tune(weights, data, passes=2, holdout="test", **FAST_OPTIONS | {"trials": 30})
     assert [len(row["views"]) for row in study.results["passes"]] == [1, 2]

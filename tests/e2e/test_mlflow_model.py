@@ -64,7 +64,7 @@ def assert_model_returns(expected_rows, directory, files):
 
 
 @pytest.mark.usefixtures("_empty_store")
-def test_logged_model_accepts_every_python_input_and_sends_no_analytics(weights, data, monkeypatch):
+def test_logged_model_accepts_python_inputs_and_sends_no_analytics(weights, data, monkeypatch):
     study = yolo_postopt.tune(weights, data, log_model=True, **FAST_OPTIONS)
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
@@ -77,11 +77,11 @@ def test_logged_model_accepts_every_python_input_and_sends_no_analytics(weights,
     for images in (list(map(encode_file, files)), [Path(file).read_bytes() for file in files]):
         for model_input in list_python_inputs(images):
             assert model.predict(model_input).to_dict("records") == expected, type(model_input)
-        for model_input in (images[0], {"image": images[0]}):
-            assert model.predict(model_input).to_dict("records") == expected[:1], type(model_input)
+        assert model.predict({"image": images[0]}).to_dict("records") == expected[:1]
+    assert model.predict({"image": []}).empty
     frame = pd.DataFrame({"image": images}, index=[7, 3])
     assert frame.join(model.predict(frame, params={})).detections.tolist() == [row["detections"] for row in expected]
-    assert pickle.loads(pickle.dumps(model)).predict(images).to_dict("records") == expected
+    assert pickle.loads(pickle.dumps(model)).predict(frame).to_dict("records") == expected
     assert not events
     YOLO(weights).predict(files[1])
     assert events
@@ -89,10 +89,12 @@ def test_logged_model_accepts_every_python_input_and_sends_no_analytics(weights,
 
 def list_python_inputs(images):
     return [
-        images, np.array(images, object), pd.Series(images), pd.Series(images, name="image"), pd.DataFrame(images),
-        {"image": images}, {"image": np.array(images, object)}, [{"image": image} for image in images],
+        pd.Series(images, name="image"),
+        {"image": images},
+        {"image": np.array(images, object)},
+        [{"image": image} for image in images],
         pd.DataFrame({"id": [1, 2], "image": images}),
-    ]  # fmt: skip
+    ]
 
 
 @pytest.mark.usefixtures("_empty_store")

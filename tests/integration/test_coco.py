@@ -59,6 +59,19 @@ def test_results_whose_names_match_several_images_are_rejected():
     )
 
 
+def test_labels_with_reversed_box_and_unsized_background_image_equal_clean_ones():
+    row = {"image_id": 1, "category_id": 1, "bbox": [10, 20, 30, 40]}
+    write_files([row], [row | {"score": 0.9}], [1, 2])
+    expected = CocoFiles.read([Path("a.json")], Path("labels.json")).capture
+    labels = json.loads(Path("labels.json").read_text())
+    labels["annotations"][0]["bbox"] = [40, 60, -30, -40]
+    labels["images"][1] |= {"width": None, "height": None}
+    Path("labels.json").write_text(json.dumps(labels))
+    actual = CocoFiles.read([Path("a.json")], Path("labels.json")).capture
+    assert actual.ground_truth.boxes.tolist() == expected.ground_truth.boxes.tolist()
+    assert actual.candidates.image_sizes.tolist() == expected.candidates.image_sizes.tolist()
+
+
 def convert_to_rows(detections, image_id=int):
     xywh = np.hstack([detections.boxes[:, :2], detections.boxes[:, 2:] - detections.boxes[:, :2]])
     columns = (

@@ -100,6 +100,24 @@ def _read_boxes(entries: Sequence[Box]) -> np.ndarray:
     return np.fromiter(values, np.float64, 4 * len(entries)).reshape(-1, 4)
 
 
+def _normalize_sides(xywh: np.ndarray) -> np.ndarray:
+    """A labeling tool saves a negative side for a box that was drawn from its right or its bottom."""
+    return np.hstack([xywh[:, :2] + xywh[:, 2:].clip(max=0), np.abs(xywh[:, 2:])])
+
+
+def _read_image_sizes(dataset: Dataset, labels: Path) -> np.ndarray:
+    """Label Studio knows no size of an image without annotations. Such an image gets the median of the others."""
+    sizes = np.array([(image.width or 0, image.height or 0) for image in dataset.images], np.float32).reshape(-1, 2)
+    is_known = sizes.all(axis=1)
+    if is_known.all():
+        return sizes
+    annotated_ids = {str(annotation.image_id) for annotation in dataset.annotations}
+    for image in (dataset.images[index] for index in np.flatnonzero(~is_known)):
+        if str(image.id) in annotated_ids or not is_known.any():
+            raise PostoptError(f"{labels}: the image with id {image.id} needs a width and a height above 0")
+    return np.where(is_known[:, None], sizes, np.median(sizes[is_known], axis=0))
+
+
 def _read_results(path: Path, dataset: Dataset, labels: Path) -> tuple[bytes, tuple[np.ndarray, ...]]:
     """Return the file's content, and its `xywh` boxes, scores, classes and image indices."""
     content, results = read_json(path, "predictions")
@@ -169,11 +187,11 @@ class CocoFiles:
             np.arange(len(columns)).repeat([len(item[0]) for item in columns]),
         )
         detections = _sort_by_image(xywh, image_indices, scores, len(images), scores=scores, classes=classes)
-        image_sizes = np.array([(image.width, image.height) for image in images], np.float32).reshape(-1, 2)
+        image_sizes = _read_image_sizes(dataset, labels)
         candidates = Candidates.from_detections(detections, image_sizes)
         candidates.detections.fields["source"], candidates.source_count = sources[detections.protocol_row], len(columns)
 
-        ground_truth_xywh = _read_boxes(annotations)
+        ground_truth_xywh = _normalize_sides(_read_boxes(annotations))
         # Of annotations that overlap a box equally, pycocotools takes the last and `match_greedily` the first.
         ground_truth = _sort_by_image(
             ground_truth_xywh,

@@ -10,7 +10,7 @@ from yolo_postopt.utils.errors import PostoptError
 
 Id = int | str
 _Coordinate = Annotated[float, msgspec.Meta(gt=-1e9, lt=1e9)]
-_Side = Annotated[float, msgspec.Meta(gt=0, lt=1e9)]
+_Side = Annotated[float, msgspec.Meta(ge=0, lt=1e9)]
 
 
 class Box(msgspec.Struct, gc=False):
@@ -30,8 +30,8 @@ class Annotation(Box, gc=False):
 
 class Image(msgspec.Struct):
     id: Id
-    width: _Side
-    height: _Side
+    width: _Side | None
+    height: _Side | None
     file_name: str | None = None
 
 

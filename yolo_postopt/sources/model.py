@@ -38,6 +38,7 @@ from yolo_postopt.study.constraints import validate_constrained_classes
 from yolo_postopt.study.view_space import ViewSearchSpace
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import compute_fingerprint
+from yolo_postopt.utils.logging import LOGGER
 from yolo_postopt.utils.shell import format_command
 
 # The arguments of Ultralytics that change the candidates or the ground truth.
@@ -170,6 +171,10 @@ class ModelSource(CaptureSource):
             self.names, data_names, labeled_ids.tolist(), is_selection=self.split.has_explicit_classes
         )
 
+    def is_repeated_as_train(self, split_name: str) -> bool:
+        """Return whether `train` only repeats that split, as in data that comes without its training images."""
+        return split_name != "train" and self._data.get("train") == self._data.get(split_name)
+
     def _read_holdout(self, name: str) -> tuple[SplitContent, np.ndarray]:
         """Return the split, and the indices of its images that neither the study nor the training has seen."""
         groups = self._config.groups
@@ -178,7 +183,11 @@ class ModelSource(CaptureSource):
         if not holdout.split.ground_truth_count:
             raise PostoptError(f"split '{name}' has no labels, so it cannot be the holdout")
         is_copy = self._content.find_copies_in(holdout, compare_pixels=groups is not False)
-        is_trained_on = find_training_images(self._data, files, holdout.digests)
+        is_trained_on = np.zeros(len(files), np.bool_)
+        if self.is_repeated_as_train(name):
+            LOGGER.warning(f"The data's train repeats holdout={name}, so it is not known whether the model has seen it")
+        else:
+            is_trained_on = find_training_images(self._data, files, holdout.digests)
         unseen_images = np.flatnonzero(~is_copy & ~is_trained_on)
         is_usable = len(unseen_images) >= min(STATISTICS.fold_count, len(files))
         if not (is_usable and holdout.signatures.box_counts[unseen_images].any()):

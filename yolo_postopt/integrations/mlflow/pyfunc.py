@@ -54,8 +54,8 @@ def create_input_example() -> pd.DataFrame:
 
 def _decode_base64(value: object) -> bytes:
     """Bytes are returned unchanged. Text is never read as a path or a URL."""
-    if isinstance(value, bytes):
-        return value
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
     if not isinstance(value, str):
         raise PostoptError(f"expected an image file as base64 text or as bytes, got {type(value).__name__}")
     try:
@@ -64,30 +64,41 @@ def _decode_base64(value: object) -> bytes:
         raise PostoptError("it is not base64; send the file's content, not a path or a URL") from None
 
 
+def _list_images(column: pd.Series) -> list[object]:
+    """MLflow turns `{"image": [text, text]}` into one row that holds the list."""
+    return [image for cell in column for image in (cell if isinstance(cell, list | tuple | np.ndarray) else [cell])]
+
+
 class RecipeModel:
-    """What MLflow calls, after it has enforced the signature."""
+    """What MLflow calls, after it has enforced the signature. It is pickled as the path of its files."""
 
-    def __init__(self, predictor: ImagePredictor) -> None:
+    def __init__(self, predictor: ImagePredictor, data_path: str, model_config: Mapping[str, str]) -> None:
         self._predictor = predictor
+        self._loader_arguments = data_path, model_config
 
-    def predict(self, model_input: pd.DataFrame, params: Mapping[str, Any]) -> pd.DataFrame:
-        """Return one row per image. Invalid input raises the error that a server answers with status 400."""
-        # MLflow turns `{"image": [text, text]}` into one row that holds the list.
-        values, rows, conf = model_input[_INPUT_COLUMN].explode(), [], params["conf"]
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_pyfunc, self._loader_arguments
+
+    def predict(self, model_input: pd.DataFrame, params: Mapping[str, Any] | None = None) -> pd.DataFrame:
+        """Return one row per image, with the input's index. A server answers invalid input with status 400."""
+        images = _list_images(model_input[_INPUT_COLUMN])
+        conf = (params or {}).get("conf")
         try:
             conf = conf and validate_fraction("conf", conf)
         except PostoptError as error:
             raise MlflowException.invalid_parameter_value(str(error)) from None
-        for index, value in enumerate(values):
+        rows = []
+        for index, value in enumerate(images):
             try:
                 image = self._predictor.decode_image(_decode_base64(value))
             except PostoptError as error:
                 raise MlflowException.invalid_parameter_value(f"image {index}: {error}") from None
             rows.append(self._predictor.predict_image(image, conf))
-        return pd.DataFrame({_OUTPUT_COLUMN: rows})
+        return pd.DataFrame({_OUTPUT_COLUMN: rows}, model_input.index if len(rows) == len(model_input) else None)
 
 
 def _load_pyfunc(data_path: str, model_config: Mapping[str, str]) -> RecipeModel:
     """The entry point of MLflow's `loader_module` protocol."""
     recipe = Recipe.load(Path(data_path, RECIPE_FILE))
-    return RecipeModel(ImagePredictor(Path(data_path, model_config["weights"]), model_config["task"], recipe))
+    predictor = ImagePredictor(Path(data_path, model_config["weights"]), model_config["task"], recipe)
+    return RecipeModel(predictor, str(Path(data_path).resolve()), model_config)
