@@ -1,6 +1,6 @@
 """`check` with labels: how often it passes the tuned model on new images, and fails one whose class has collapsed.
 
-python benchmarks/checks.py [same] [retrained] [DATASET ...]
+python benchmarks/checks.py [same] [retrained] [DATASET ...] [SPLIT_COUNT]
 """
 
 import sys
@@ -14,9 +14,11 @@ from yolo_postopt.ops.numba.sorting import argsort_descending
 from yolo_postopt.study.acceptance import check_acceptance
 from yolo_postopt.study.comparison import CapturedRecipe
 from yolo_postopt.study.config import TuningConfig
+from yolo_postopt.study.outcome import Outcome
 from yolo_postopt.study.runner import run_study
 
-SPLIT_COUNT, TRIAL_COUNT = 100, 5
+SPLIT_COUNT = next((int(word) for word in sys.argv[1:] if word.isdecimal()), 100)
+TRIAL_COUNT = 5
 DEFAULT_DATASETS = ("NEU-DET", "COCO", "hardhat", "fire")
 STEEL_OPTIONS = {"objective": "cost", "miss_cost": {"scratches": 20, "default": 1}}
 COLLAPSE_SCORE_RATIO, COLLAPSE_RECALL_RATIO = 0.2, 0.25
@@ -50,7 +52,7 @@ def count_collapses(pairs):
 
 
 def measure_same_model(dataset_names):
-    rows = [["", f"passed of {SPLIT_COUNT}", "collapses named"]]
+    rows = [["", f"passed of {SPLIT_COUNT}", "undecided", "failed", "collapses named"]]
     for dataset_name in dataset_names:
         capture, view_space = capture_dataset(dataset_name)
         class_id = np.argsort(-np.bincount(capture.counted_ground_truth.classes))[:2][-1]
@@ -61,7 +63,8 @@ def measure_same_model(dataset_names):
                 pairs.append(
                     [run_check(outcome, config, item) for item in (holdout, scale_class_scores(holdout, class_id))]
                 )
-            rows.append([f"{dataset_name}, {name}", sum(same.passed for same, _ in pairs), count_collapses(pairs)])
+            counts = (sum(same.outcome is outcome for same, _ in pairs) for outcome in Outcome)
+            rows.append([f"{dataset_name}, {name}", *counts, count_collapses(pairs)])
     print_table("The same model on new images, and with one class's scores divided by 5", *rows)
 
 

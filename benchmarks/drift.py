@@ -121,7 +121,9 @@ class Experiment:
         names, thresholds = self.observer.names, self.observer.score_thresholds
         has_failed = [
             [
-                not check_observations([observations[image] for image in images], reference, names, thresholds).passed
+                bool(
+                    check_observations([observations[image] for image in images], reference, names, thresholds).failures
+                )
                 for reference in references
             ]
             for images, references in splits

@@ -1,6 +1,6 @@
 """How often a constraint that a study declares met holds on the remaining images, and what its margin costs.
 
-python benchmarks/guarantees.py [images] [default] [copies] [classes] [DATASET ...] [SPLIT_COUNT]
+python benchmarks/guarantees.py [images] [default] [copies] [classes] [simulation] [DATASET ...] [SPLIT_COUNT]
 """
 
 import sys
@@ -31,10 +31,14 @@ from yolo_postopt.sources.model import ModelSource
 from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.runner import run_study
 
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from helpers.certification import CURVES, get_significance, simulate_certification
+
 DEFAULT_DATASETS = ("NEU-DET", "BCCD", "hardhat", "fire")
 SPLIT_COUNT = next((int(word) for word in sys.argv[1:] if word.isdecimal()), 100)
 TRIAL_COUNT, MAX_IMAGE_COUNT = 12, 300
 CLASS_SPLIT_COUNT = 30
+DRAW_COUNT = 4_000
 COPIES_TARGET_RATIO = 0.6  # 12 scenes can prove little
 
 
@@ -186,6 +190,15 @@ def measure_class_intervals(dataset_name):
     print_table(f"{dataset_name}, figures per class", ["", "expected minus actual", "covered, %"], *rows)
 
 
+def measure_false_certification():
+    rows = [["", "significance, %", "certified, %", "falsely, %"]]
+    for name, curve in CURVES.items():
+        counts = simulate_certification(*curve, DRAW_COUNT)
+        fractions = get_significance(curve[0]), *(count / DRAW_COUNT for count in counts)
+        rows.append([name, *(f"{100 * fraction:.2f}" for fraction in fractions)])
+    print_table(f"{DRAW_COUNT:,} simulated studies of 1,000 independent boxes", *rows)
+
+
 MODES = {
     "images": measure_images,
     "default": measure_default_studies,
@@ -194,7 +207,10 @@ MODES = {
 }
 
 if __name__ == "__main__":
-    for mode in [word for word in sys.argv[1:] if word in MODES] or MODES:
+    modes = [word for word in sys.argv[1:] if word in (*MODES, "simulation")] or [*MODES, "simulation"]
+    if "simulation" in modes:
+        measure_false_certification()
+    for mode in filter(MODES.__contains__, modes):
         for dataset_name in [word for word in sys.argv[1:] if word in ALL_DATASETS] or DEFAULT_DATASETS:
             exclude_from_prior(dataset_name)
             MODES[mode](dataset_name)

@@ -30,3 +30,18 @@ def test_study_matches_val_on_gpu_and_cpu(weights, data, bits, passes):
     for device_arguments, tolerance in ({"device": 0, "quantize": bits}, 1e-3), ({"device": "cpu"}, 5e-3):
         validated = YOLO(weights).val(data=data, postprocess=study.recipe, **device_arguments, **QUIET)
         assert validated.box.map == pytest.approx(study.tuned["map"], abs=tolerance)
+
+
+def test_recipe_runs_at_the_precision_of_its_study(weights, data, bits):
+    study = yolo_postopt.tune(weights, data, trials=3, mlflow=False, plots=False, device=0, quantize=bits)
+    assert study.recipe.input.quantize == (16 if bits == 16 else None)
+    model = YOLO(weights)
+    for recipe in (None, study.recipe):
+        model.predict(list_images(data, count=1), postprocess=recipe, device=0)
+    assert model.predictor.model.fp16 == (bits == 16)
+    model.predict(list_images(data, count=1), device=0)
+    assert not model.predictor.model.fp16
+    validated = model.val(data=data, postprocess=study.recipe, device=0, **QUIET)
+    assert validated.box.map == pytest.approx(study.tuned["map"], abs=1e-5)
+    checked = yolo_postopt.check(weights, study.recipe, data=data, device=0, mlflow=False).results
+    assert (checked["settings"].get("quantize", 32), checked["tuned"]) == (bits, pytest.approx(study.tuned))

@@ -333,6 +333,11 @@ def test_recipe_precision_is_the_default_of_a_call(weights, data, run_cli, tuned
     assert argument_rules.resolve_arguments(recipe, {}, "val")["quantize"] == 16
     assert "quantize" not in argument_rules.resolve_arguments(recipe, {"quantize": 32}, "val")
     assert yolo_postopt.check(weights, recipe, data=data, device="cpu").results["settings"]["quantize"] == 32
+    model, predictors = YOLO(weights), set()
+    for file in list_images(data, count=2):
+        model.track(file, postprocess=recipe, persist=True)
+        predictors.add(model.predictor)
+    assert len(predictors) == 1
     recipe.save("recipe.yaml")
     words = f"model={weights}", f"data={data}", "postprocess=recipe.yaml", "mlflow=False", "plots=False"
     assert run_cli("val", *words) == (0, "")

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from yolo_postopt.utils.errors import PostoptError
-from yolo_postopt.utils.redaction import redact_credentials
 
 _Key = TypeVar("_Key")
 _Result = TypeVar("_Result")
@@ -26,7 +25,7 @@ class RayCluster:
         try:
             ray.init(address, ignore_reinit_error=True, log_to_driver=False)
         except (ConnectionError, ValueError) as error:
-            raise PostoptError(redact_credentials(f"cannot reach ray={address}: {error}")) from None
+            raise PostoptError(f"cannot reach ray={address}: {error}") from None
         self._ray: Any = ray
 
     @property

@@ -59,7 +59,21 @@ class RecipePredictor(PredictorMixin):
         call = calls.find_model_call()
         explicit = calls.get_explicit_arguments(call, overrides)
         self._pending_calls.append(_Call(call and call["kwargs"], explicit))
-        self.args.__dict__.update(resolve_arguments(self.recipe, explicit, self.args.mode))
+        self._apply_recipe_arguments(explicit)
+
+    def _apply_recipe_arguments(self, explicit: Mapping[str, Any]) -> None:
+        """`quantize` stays the caller's, because `Model.predict` replaces a predictor that has another."""
+        arguments = resolve_arguments(self.recipe, explicit, self.args.mode)
+        arguments.pop("quantize", None)
+        self.args.__dict__.update(arguments)
+
+    def setup_model(self, *args: Any, **kwargs: Any) -> None:
+        quantize = self.args.quantize
+        self.args.quantize = quantize or self.recipe.input_config.quantize
+        try:
+            super().setup_model(*args, **kwargs)
+        finally:
+            self.args.quantize = quantize
 
     def _reset_state(self) -> None:
         self._pending_calls: list[_Call] = []  # those that have not started; only the first can be a stream
@@ -109,7 +123,7 @@ class RecipePredictor(PredictorMixin):
             _, self._explicit, self._uses_recipe = self._pending_calls.pop()
         self._score_scale: TrackerScoreScale | None = None
         if self._uses_recipe:
-            self.args.__dict__.update(resolve_arguments(self.recipe, self._explicit, self.args.mode))
+            self._apply_recipe_arguments(self._explicit)
         super().setup_source(*args, **kwargs)
         if not self._uses_recipe:
             return
