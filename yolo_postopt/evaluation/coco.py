@@ -108,7 +108,7 @@ def _normalize_sides(xywh: np.ndarray) -> np.ndarray:
 def _read_image_sizes(dataset: Dataset, labels: Path) -> np.ndarray:
     """Label Studio knows no size of an image without annotations. Such an image gets the median of the others."""
     sizes = np.array([(image.width or 0, image.height or 0) for image in dataset.images], np.float32).reshape(-1, 2)
-    is_known = sizes.all(axis=1)
+    is_known = sizes.prod(axis=1) > 0
     if is_known.all():
         return sizes
     annotated_ids = {str(annotation.image_id) for annotation in dataset.annotations}

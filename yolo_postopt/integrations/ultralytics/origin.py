@@ -4,7 +4,7 @@ import mmap
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from yolo_postopt.utils.files import PathLike, compute_fingerprint
 from yolo_postopt.utils.logging import LOGGER
 from yolo_postopt.utils.shell import format_command
 
+_Recipe = TypeVar("_Recipe", bound=RecipeConfig)
 _DIGEST_LENGTH = 8
 _SAMPLED_FILTER_COUNT = 16
 _MIN_MAGNITUDE = 1e-4  # converters to half precision treat smaller values in different ways
@@ -65,7 +66,7 @@ def load_recipe(source: RecipeSource) -> Recipe:
     return recipe
 
 
-def drop_origin(recipe: Recipe) -> Recipe:
+def drop_origin(recipe: _Recipe) -> _Recipe:
     """Return `recipe` for a checkpoint or an export. Those are shared, and `origin` has costs and statistics."""
     return recipe.replace(origin=None)
 
