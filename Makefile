@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The development installs compile no bytecode, so each module is compiled and cached on its first import.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-fast test-oldest lint docs bench example refresh-example
 
@@ -60,5 +62,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile -e ".[dev]"
 	touch $@ $(VENV)/.installed

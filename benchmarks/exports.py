@@ -29,12 +29,14 @@ from yolo_postopt.evaluation.capture import BASELINE_SOURCES
 from yolo_postopt.evaluation.matching import Matches, match_detections
 from yolo_postopt.evaluation.protocols import BoxProtocol
 from yolo_postopt.evaluation.replay import Evaluation, Replay
+from yolo_postopt.graph.spec import raise_low_scores
 from yolo_postopt.inference.decoding import unpack_rows
+from yolo_postopt.inference.plan import Mode
 from yolo_postopt.integrations.ultralytics.export_check import convert_results
 from yolo_postopt.sources.model import ModelSource
 from yolo_postopt.structures.detections import Detections
 from yolo_postopt.structures.image_transform import create_letterbox
-from yolo_postopt.structures.model_spec import InputSpec
+from yolo_postopt.structures.model_spec import DEFAULT_CONF, InputSpec
 from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.objectives import create_objective
 from yolo_postopt.study.summary import summarize_evaluation
@@ -132,6 +134,8 @@ class Case:
             return 100 * np.array([metrics.map, metrics.f1])
 
         expected, expected_curve = self.run_predict(), self.run_predict(conf=MAP_CONF)
+        if capture.compile(self.recipe, Mode.PREDICT).score_thresholds.min() < DEFAULT_CONF:
+            expected = [image.replace(scores=raise_low_scores(image.scores)) for image in expected]
         expected_map, cells = score(Evaluation(match(expected_curve), match(expected)))[0], []
         for export_format, quantize in RUNTIMES:
             arguments = {"format": export_format, "quantize": quantize, "postprocess": self.recipe}

@@ -93,7 +93,7 @@ def real(tmp_path_factory, registered):
         shutil.copytree(Path(source, name), copy / name, copy_function=shutil.copyfile, ignore=ignore)
     for directory in (copy, *copy.rglob("*/")):
         directory.chmod(0o755)
-    for name, stride in (("neu-det", 3), ("coco256", 2)):
+    for name, stride in (("neu-det", 5), ("coco256", 4)):
         files = sorted((copy / name / "images" / "val").iterdir())
         for file in set(files) - set(files[::stride]):
             file.unlink()

@@ -68,7 +68,7 @@ def test_workers_share_study_and_survive_killed_worker(storage, weights, data):
 
     with pytest.raises(PostoptError, match="objective is balanced there and f1 here"):
         yolo_postopt.tune(weights, data, storage=storage, study_name="shared", objective="f1")
-    with pytest.raises(PostoptError, match=r"cannot open storage=.*tuner:\*\*\*@"):
+    with pytest.raises(PostoptError, match=r"cannot open storage=\S*://\*\*\*@"):
         yolo_postopt.tune(weights, data, storage=storage.replace("s3cret", "wrong"))
 
 

@@ -242,7 +242,7 @@ def test_static_export_with_too_large_top_k_is_rejected(get_weights):
 def test_quantization_aware_checkpoint_does_not_pass_as_32_bits(get_weights, data):
     model = YOLO(get_weights("detect"))
     prepare_qat(model.model, [torch.rand(1, 3, SIZE, SIZE)], lambda images: images)
-    with pytest.raises(PostoptError, match="quantize=8, not 32"):
+    with pytest.raises(PostoptError, match="would have 8 bits"):
         model.export(format="onnx", postprocess="nms")
     assert yolo_postopt.tune(model, data, trials=1, plots=False).results["settings"]["quantize"] == 8
 

@@ -47,7 +47,7 @@ def test_unmet_constraint_is_infeasible_in_tune_and_val(weights, data, run_cli, 
 
 
 @pytest.mark.parametrize("suffix", [".png", ".jpg"], ids=["byte copies", "re-encoded"])
-def test_tune_rejects_holdout_of_copies(weights, data_copy, suffix):
+def test_tune_leaves_copies_out_of_holdout(weights, data_copy, suffix):
     for index, file in enumerate(list_images(data_copy, count=10)):
         target = data_copy.parent / "images/test" / f"other{index}{suffix}"
         if suffix == ".png":
@@ -57,8 +57,8 @@ def test_tune_rejects_holdout_of_copies(weights, data_copy, suffix):
         shutil.copy(
             file.replace("images", "labels").replace("png", "txt"), data_copy.parent / f"labels/test/other{index}.txt"
         )
-    with pytest.raises(PostoptError, match="shares 10 images"):
-        yolo_postopt.tune(weights, data_copy, holdout="test")
+    holdout = yolo_postopt.tune(weights, data_copy, holdout="test", **FAST_OPTIONS).results["holdout"]
+    assert (holdout["images"], holdout["seen_images"]) == (24, 10)
 
 
 def test_tune_on_training_images_is_uncertain(weights, data_copy):

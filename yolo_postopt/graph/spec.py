@@ -60,13 +60,18 @@ class GraphSpec:
         return self.passes_default_filter and bool(self.plan.score_thresholds.min() < DEFAULT_CONF)
 
     def convert_scores(self, scores: Any) -> Any:
-        """Return the scores that the graph reports for an array or a tensor of the recipe's. Their order is kept."""
-        return scores.clip(min=_MIN_REPORTED_SCORE + scores * _RAISED_SCORE_SLOPE) if self.raises_scores else scores
+        """Return the scores that the graph reports for an array or a tensor of the recipe's."""
+        return raise_low_scores(scores) if self.raises_scores else scores
 
     @property
     def pads_input(self) -> bool:
         """Whether it accepts a smaller input but needs `imgsz`, so that it pads the input itself."""
         return self.is_dynamic and needs_fixed_shape(self.recipe, self.is_static, self.output_spec.is_nms_free)
+
+
+def raise_low_scores(scores: Any) -> Any:
+    """Return an array or a tensor of scores with those under `DEFAULT_CONF` just above it, in the same order."""
+    return scores.clip(min=_MIN_REPORTED_SCORE + scores * _RAISED_SCORE_SLOPE)
 
 
 def needs_fixed_shape(recipe: RecipeConfig, is_static: bool, is_nms_free: bool) -> bool:

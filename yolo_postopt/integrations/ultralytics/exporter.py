@@ -39,7 +39,6 @@ class RecipeExporter(Exporter):
         super().__init__(overrides=dict(overrides), _callbacks=callbacks)
         self._spec = spec
         self._check = check
-        self._requested_precision = self.args.quantize or 32
 
     def export_onnx(self, *args: Any, **kwargs: Any) -> str:
         return self._export_checked(self._write_onnx) if self.args.format == "onnx" else self._write_onnx()
@@ -91,11 +90,6 @@ class RecipeExporter(Exporter):
         self.metadata["description"] = redact_credentials(self.metadata["description"])  # it names the training data
 
     def _export_checked(self, write: Callable[[], Any]) -> str:
-        if (precision := self.args.quantize or 32) != self._requested_precision:
-            raise CheckError(
-                f"Ultralytics would export this model with quantize={precision}, not {self._requested_precision}, so "
-                "it was not saved. A quantization-aware checkpoint has 8 bits, and TorchScript needs device=0 for 16"
-            )
         self._add_views()
         file = self.file
         with tempfile.TemporaryDirectory(dir=file.parent, prefix=f".{file.stem}-export-") as staging_directory:

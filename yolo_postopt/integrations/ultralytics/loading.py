@@ -11,7 +11,7 @@ from ultralytics.data.utils import check_det_dataset, convert_ndjson_to_yolo_if_
 from ultralytics.engine.model import Model
 
 from yolo_postopt.inference.deployment import Recipe
-from yolo_postopt.integrations.ultralytics.adapter import ModelAdapter
+from yolo_postopt.integrations.ultralytics.adapter import ModelAdapter, has_quantized_layers
 from yolo_postopt.integrations.ultralytics.arguments import resolve_arguments
 from yolo_postopt.integrations.ultralytics.factories import get_default_class
 from yolo_postopt.utils.errors import PostoptError
@@ -53,6 +53,11 @@ def validate_exportable(model: Model) -> None:
     """Raise `PostoptError` unless a recipe can be exported with `model`."""
     if not isinstance(model.model, torch.nn.Module):
         raise PostoptError(f"'{model.model_name}' is an export already; a recipe is exported with the .pt file")
+    if has_quantized_layers(model.model):
+        raise PostoptError(
+            f"'{model.model_name}' is from a quantization-aware training, so its export would have 8 bits. Export it "
+            "without postprocess=, tune on that file, and run the recipe beside it"
+        )
     if "RTDETR" in type(model.model.model[-1]).__name__:
         raise PostoptError("an RT-DETR model cannot be exported with a recipe: its clients expect another output")
 
