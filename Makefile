@@ -28,7 +28,7 @@ test-oldest: $(VENV)/oldest
 	PYTHONPATH=$(abspath $<) NUMBA_CACHE_DIR=$(abspath $<)/numba-cache PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(BIN)/pytest -p xdist.plugin -n 2 --dist loadfile \
 		-k "not (onnx or openvino or training or resume or ranks or ndjson or saves or flipped or ocsort)" \
-		$(addprefix tests/integration/test_,tasks.py routes.py ultralytics.py oracles.py releases.py) \
+		$(addprefix tests/integration/test_,tasks.py routes.py tracking.py ultralytics.py oracles.py releases.py) \
 		tests/unit/recipe tests/unit/utils tests/e2e/test_mlflow.py::test_store_survives_deleted_experiment_and_moved_project
 
 lint: $(VENV)/.installed-dev

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 from common import ALL_DATASETS, capture_dataset, generate_splits, print_table
+from priors import exclude_from_prior
 
 from yolo_postopt.evaluation.capture import BASELINE_SOURCES
 from yolo_postopt.ops.numba.sorting import argsort_descending
@@ -21,6 +22,11 @@ SPLIT_COUNT = next((int(word) for word in sys.argv[1:] if word.isdecimal()), 100
 TRIAL_COUNT = 5
 DEFAULT_DATASETS = ("NEU-DET", "COCO", "hardhat", "fire")
 STEEL_OPTIONS = {"objective": "cost", "miss_cost": {"scratches": 20, "default": 1}}
+CASES = {
+    "default": {},
+    "cost": {"objective": "cost", "min_recall": 0.45},
+    "precision": {"objective": "precision", "min_recall": 0.65},
+}
 COLLAPSE_SCORE_RATIO, COLLAPSE_RECALL_RATIO = 0.2, 0.25
 
 
@@ -56,7 +62,8 @@ def measure_same_model(dataset_names):
     for dataset_name in dataset_names:
         capture, view_space = capture_dataset(dataset_name)
         class_id = np.argsort(-np.bincount(capture.counted_ground_truth.classes))[:2][-1]
-        for name, options in {"default": {}, "cost": {"objective": "cost", "min_recall": 0.45}}.items():
+        exclude_from_prior(dataset_name)
+        for name, options in CASES.items():
             config, pairs = TuningConfig(trials=TRIAL_COUNT, **options), []
             for tuning, holdout in generate_splits(capture, SPLIT_COUNT):
                 outcome = run_study(tuning, view_space, config)

@@ -7,7 +7,7 @@ from typing import Any
 _MASK = "***"
 _SCHEME_END = r"(?:://|\b(?:https?|rtsps?|s3|gs):[/\\](?!/))"  # a URL that was taken for a path has one separator
 # A password may hold any character, so the user part ends at the last `@`. That of `sqlite:////a@b` is part of a path.
-_USER_PART = re.compile(rf"(?P<start>{_SCHEME_END})(?!/)(?P<user>\S*|[^\s/:@]*:[^\n/]*?\S*)@(?P<rest>\S*)")
+_USER_PART = re.compile(rf"(?P<start>{_SCHEME_END})(?!/)(?P<user>\S*|[^\s/:@]*:(?!\d+\b)[^\n/]*?\S*)@(?P<rest>\S*)")
 # Libraries also quote a query without its scheme and host. Closing punctuation is not part of it.
 _QUERY = re.compile(rf"""({_SCHEME_END}[^\s?]*\?|\?(?=[\w.%-]+=))\S+?(?=['",:;.)]*(?:\s|</|$))""")
 _KEYWORD = re.compile(r"(?i)\b(password|passwd|pwd|token)=[^&\s'\"]+")

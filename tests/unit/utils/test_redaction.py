@@ -41,7 +41,14 @@ def test_redaction_keeps_the_rest_of_the_text(text, expected):
 
 
 @pytest.mark.parametrize(
-    "text", ["sqlite:////home/me@corp/mlflow.db", "models:/line@best", "groups=(?P<a>.*?)_", "See http://h/a. Done?"]
+    "text",
+    [
+        "sqlite:////home/me@corp/mlflow.db",
+        "models:/line@best",
+        "groups=(?P<a>.*?)_",
+        "See http://h/a. Done?",
+        "http://h:5000: no models:/a@b",
+    ],
 )
 def test_redaction_keeps_text_without_credentials(text):
     assert redact_credentials(text) == text
