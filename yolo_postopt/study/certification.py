@@ -21,7 +21,7 @@ def certify_precision(precision: Proportion, target: float, significance: float)
     """Return a flag per entry of `precision`, which is by descending threshold.
 
     A high threshold has few boxes and a low one has a low precision, so no start is known to pass. In the fallback
-    procedure (Wiens, 2003), several starts share the significance. The tests run from each toward lower thresholds, up
+    procedure, several starts share the significance. The tests run from each toward lower thresholds, up
     to the first failure, and a sequence that reaches the next start adds its share to that one's.
     """
     is_certified = np.zeros(len(precision.value), np.bool_)
