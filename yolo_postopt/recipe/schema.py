@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, ModelWrapValidatorHandler, ValidationError, model_validator
+from pydantic import AfterValidator, Field, ValidationError, model_validator
 
 from yolo_postopt.recipe import integrity
 from yolo_postopt.recipe.comments import TITLE, format_with_comments
@@ -55,7 +55,7 @@ class RecipeConfig(StrictModel):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _verify_integrity(cls, values: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+    def _verify_integrity(cls, values: Any, validate: Callable[[Any], Self]) -> Self:
         if not isinstance(values, Mapping):
             return validate(values)
         values, checksum = integrity.split_integrity_keys(values)
