@@ -42,7 +42,8 @@ def test_callbacks_and_results_have_the_scores_of_the_recipe(weights, video, tun
         assert {*scores, *result.boxes.conf.tolist()} <= set(expected.boxes.conf.tolist())
 
 
-@pytest.mark.parametrize("name", [DEFAULT_CFG.tracker, "bytetrack.yaml"])
+# TrackTrack starts no track on top of a better box, so it reports fewer boxes than predict with stock NMS too.
+@pytest.mark.parametrize("name", [name for name in TRACKER_FILES if name != "tracktrack.yaml"])
 @pytest.mark.parametrize("conf", [0.04, 0.8])
 def test_track_on_image_files_reports_the_boxes_of_predict(weights, data, tuned, conf, name):
     files, recipe = list_images(data, count=5), tuned.replace(conf=conf, class_conf={})
