@@ -164,7 +164,7 @@ class TuneOptions(StudyOptions):
 
 
 class InheritedObjectiveOptions(ObjectiveOptions):
-    """They are validated together with those that the recipes record."""
+    """Objective options that default to the recipes' own. `inherit_rules` merges the two, and validates them."""
 
     _: KW_ONLY
     objective: Annotated[

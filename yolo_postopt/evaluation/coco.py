@@ -50,8 +50,10 @@ def _is_stem(image_id: Id, file_name: str | None) -> bool:
 
 def _validate_image_ids(results: Sequence[Result], images: Sequence[Image], path: Path, labels: Path) -> None:
     """Raise `PostoptError` if the ids only repeat the results' names, and those do not identify the images."""
+    if not results or results[0].file_name is None:
+        return
     pairs = dict.fromkeys(map(attrgetter("image_id", "file_name"), results))
-    if not pairs or not all(file_name and _is_stem(image_id, file_name) for image_id, file_name in pairs):
+    if not all(file_name and _is_stem(image_id, file_name) for image_id, file_name in pairs):
         return
     if all(image.file_name is None or _is_stem(image.id, image.file_name) for image in images):
         return

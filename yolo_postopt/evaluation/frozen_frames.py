@@ -11,8 +11,8 @@ _SAMPLE_SIZE = (32, 32)
 
 
 def sample_pixels(image: Image.Image) -> np.ndarray:
-    """Return a grid of single gray pixels. Unlike a thumbnail, it keeps the noise by which live frames differ."""
-    return np.asarray(image.convert("L").resize(_SAMPLE_SIZE, Image.Resampling.NEAREST)).ravel()
+    """Return a grid of single pixels of a grayscale `image`. Unlike a thumbnail, it keeps the sensor's noise."""
+    return np.asarray(image.resize(_SAMPLE_SIZE, Image.Resampling.NEAREST)).ravel()
 
 
 def count_frozen_frames(samples: Sequence[np.ndarray]) -> int:

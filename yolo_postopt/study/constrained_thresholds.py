@@ -91,25 +91,32 @@ class _Sweep:
         self, constraints: Sequence[Constraint], get_significance: Callable[[str], float]
     ) -> np.ndarray:
         """Return the consecutive indices of `shifts` that pass every test; if there are none, the closest ones."""
-        is_certified = np.ones(len(self.shifts), np.bool_)
-        is_selectable = is_certified.copy()
-        margins = []
+        passes_by_constraint = {}
         for constraint in constraints:
-            proportion = self.measure_metric(constraint.metric)
-            significance = get_significance(constraint.metric)
             certify = certify_recall if constraint.metric == "recall" else certify_precision
-            passes = certify(proportion, constraint.target, significance)
-            is_certified &= passes
-            # The bound of the selected shift is reported, so it must not reach a target that is not certified.
-            is_selectable &= passes | ~proportion.exceeds_target(constraint.target, significance)
-            bounds = proportion.approximate_lower_bound(significance)
-            if constraint.metric == "recall":  # a lower threshold is never further from the target
-                bounds = np.maximum.accumulate(bounds) + _TOLERANCE * proportion.value
-            margins.append(bounds - constraint.target)
-        if not is_certified.any():
-            margin = np.where(is_selectable, np.min(margins, axis=0), -np.inf)
-            is_certified = margin == margin.max()
-        return _find_longest_run(is_certified)
+            proportion = self.measure_metric(constraint.metric)
+            passes_by_constraint[constraint] = certify(
+                proportion, constraint.target, get_significance(constraint.metric)
+            )
+        is_certified = np.all(list(passes_by_constraint.values()), axis=0)
+        if is_certified.any():
+            return _find_longest_run(is_certified)
+        margins = [
+            self._compute_margins(constraint, passes, get_significance(constraint.metric))
+            for constraint, passes in passes_by_constraint.items()
+        ]
+        margin = np.min(margins, axis=0)
+        return _find_longest_run(margin == margin.max())
+
+    def _compute_margins(self, constraint: Constraint, passes: np.ndarray, significance: float) -> np.ndarray:
+        """Return per shift how far the bound is above the target, or minus infinity if it must not be selected."""
+        proportion = self.measure_metric(constraint.metric)
+        bounds = proportion.approximate_lower_bound(significance)
+        if constraint.metric == "recall":  # a lower threshold is never further from the target
+            bounds = np.maximum.accumulate(bounds) + _TOLERANCE * proportion.value
+        # The bound of the selected shift is reported, so it must not reach a target that is not certified.
+        is_selectable = passes | ~proportion.exceeds_target(constraint.target, significance)
+        return np.where(is_selectable, bounds - constraint.target, -np.inf)
 
     def select_shifts(self, indices: np.ndarray, maximized_metric: str | None) -> np.ndarray:
         """Return the lowest shift of `indices`, the selected one and the highest.

@@ -100,10 +100,8 @@ class ConstraintSet:
             bound = float(proportion.compute_lower_bound(significance))
             is_refuted = bool(proportion.sample_size and proportion.value < constraint.target)
             result = self._create_result(constraint, names, proportion, bound, is_refuted=is_refuted)
-            if bound < constraint.target < proportion.value:
-                missing_counts = _estimate_missing_counts(constraint, proportion, significance, resamples)
-                result = result.model_copy(update=missing_counts)
-            results.append(result)
+            missing_counts = _estimate_missing_counts(constraint, proportion, bound, significance, resamples)
+            results.append(result.model_copy(update=missing_counts))
         return results
 
     def test_on_new_images(
@@ -123,10 +121,8 @@ class ConstraintSet:
             result = self._create_result(
                 constraint, names, proportion, bound, is_refuted=upper_bound < constraint.target
             )
-            fields: dict[str, Any] = {"upper_bound": upper_bound}
-            if bound < constraint.target < proportion.value:
-                fields |= _estimate_missing_counts(constraint, proportion, significance, resamples)
-            results.append(result.model_copy(update=fields))
+            missing_counts = _estimate_missing_counts(constraint, proportion, bound, significance, resamples)
+            results.append(result.model_copy(update={"upper_bound": upper_bound, **missing_counts}))
         return results
 
     def _measure_metrics(self, matches: Matches, resamples: ResamplingWeights) -> list[tuple[Constraint, Proportion]]:
@@ -171,9 +167,11 @@ def validate_constrained_classes(
 
 
 def _estimate_missing_counts(
-    constraint: Constraint, proportion: Proportion, significance: float, resamples: ResamplingWeights
+    constraint: Constraint, proportion: Proportion, bound: float, significance: float, resamples: ResamplingWeights
 ) -> dict[str, int]:
-    """Return the `missing_*` fields of `ConstraintResult`; none if no realistic number of images would suffice."""
+    """Return `ConstraintResult`'s `missing_*` fields; none unless more images would lift `bound` to the target."""
+    if not bound < constraint.target < proportion.value:
+        return {}
     bounds = proportion.scale_sample_size(_IMAGE_FACTORS).compute_lower_bound(significance)
     sufficient_factors = _IMAGE_FACTORS[bounds >= constraint.target]
     if not len(sufficient_factors):
