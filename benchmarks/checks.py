@@ -12,10 +12,10 @@ from priors import exclude_from_prior
 
 from yolo_postopt.evaluation.capture import BASELINE_SOURCES
 from yolo_postopt.ops.numba.sorting import argsort_descending
-from yolo_postopt.study.acceptance import check_acceptance
-from yolo_postopt.study.comparison import CapturedRecipe
+from yolo_postopt.checks.acceptance import check_acceptance
+from yolo_postopt.checks.comparison import CapturedRecipe
 from yolo_postopt.study.config import TuningConfig
-from yolo_postopt.study.outcome import Outcome
+from yolo_postopt.objectives.outcome import Outcome
 from yolo_postopt.study.runner import run_study
 
 SPLIT_COUNT = next((int(word) for word in sys.argv[1:] if word.isdecimal()), 100)

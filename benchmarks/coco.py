@@ -14,8 +14,8 @@ from vernier import instance as vernier
 
 import yolo_postopt
 from yolo_postopt import Recipe
-from yolo_postopt.evaluation.average_precision import compute_map
-from yolo_postopt.evaluation.coco import CocoFiles
+from yolo_postopt.evaluation.metrics.average_precision import compute_map
+from yolo_postopt.sources.coco_files import CocoFiles
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.inference.plan import Mode

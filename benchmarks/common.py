@@ -16,13 +16,13 @@ os.environ.setdefault("YOLO_VERBOSE", "false")
 
 import numpy as np
 
-from yolo_postopt.evaluation import drift
+from yolo_postopt.checks.drift import detection as drift
 from yolo_postopt.evaluation.capture import BASELINE_SOURCES, Capture
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.report.console import format_table
 from yolo_postopt.sources.model import ModelSource
 from yolo_postopt.study.config import TuningConfig
-from yolo_postopt.study.objectives import create_objective
+from yolo_postopt.objectives.definitions import create_objective
 from yolo_postopt.study.runner import StudyOutcome, run_study
 from yolo_postopt.study.summary import summarize_evaluation
 

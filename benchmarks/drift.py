@@ -13,11 +13,11 @@ import cv2
 import numpy as np
 from common import ALL_DATASETS, capture_dataset, locate_dataset, print_table
 
-from yolo_postopt.evaluation import drift
+from yolo_postopt.checks.drift import detection as drift
 from yolo_postopt.evaluation.matching import match_detections
 from yolo_postopt.evaluation.replay import Evaluation
 from yolo_postopt.inference.postprocessor import apply_thresholds
-from yolo_postopt.integrations.ultralytics.frames import Frame
+from yolo_postopt.integrations.ultralytics.data.frames import Frame
 from yolo_postopt.sources.images import ImageObserver, check_observations
 from yolo_postopt.structures.detections import Detections, compute_offsets
 from yolo_postopt.study.config import TuningConfig

@@ -21,8 +21,8 @@ from yolo_postopt.graph.spec import GraphSpec
 from yolo_postopt.inference.decoding import decode_outputs
 from yolo_postopt.inference.plan import Mode, compile_recipe
 from yolo_postopt.inference.postprocessor import run_plan
-from yolo_postopt.integrations.ultralytics import loading
-from yolo_postopt.integrations.ultralytics.runner import wrap_raw_output
+from yolo_postopt.integrations.ultralytics.model import loading
+from yolo_postopt.integrations.ultralytics.model.runner import wrap_raw_output
 from yolo_postopt.structures.image_transform import create_letterbox
 
 DEVICE = 0

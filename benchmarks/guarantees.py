@@ -22,10 +22,10 @@ from priors import exclude_from_prior
 from safety import COPY_COUNT, SCENE_COUNT, write_copies
 
 from yolo_postopt.evaluation.capture import BASELINE_SOURCES
-from yolo_postopt.evaluation.counts import ConfusionCounts
+from yolo_postopt.evaluation.metrics.counts import ConfusionCounts
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
-from yolo_postopt.evaluation.scores import Scores
+from yolo_postopt.evaluation.metrics.resampled import Scores
 from yolo_postopt.inference.plan import Mode
 from yolo_postopt.sources.model import ModelSource
 from yolo_postopt.study.config import TuningConfig

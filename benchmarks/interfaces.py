@@ -16,7 +16,7 @@ from common import ALL_DATASETS, DATASETS, locate_dataset, measure_command_secon
 from ultralytics import YOLO
 
 import yolo_postopt
-from yolo_postopt.integrations.ultralytics.loading import load_adapter
+from yolo_postopt.integrations.ultralytics.model.loading import load_adapter
 
 REPEAT_COUNT = 3
 PREDICT_IMAGE_COUNT = 60

@@ -17,7 +17,7 @@ from priors import exclude_from_prior
 from ultralytics.data.utils import img2label_paths
 
 from yolo_postopt.evaluation.capture import BASELINE_SOURCES
-from yolo_postopt.evaluation.counts import ConfusionCounts
+from yolo_postopt.evaluation.metrics.counts import ConfusionCounts
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.sources.model import ModelSource

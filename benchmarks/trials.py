@@ -14,7 +14,7 @@ from ultralytics.models.yolo.detect import DetectionValidator
 from ultralytics.utils.metrics import ap_per_class
 
 from yolo_postopt import Recipe
-from yolo_postopt.evaluation.average_precision import compute_average_precision
+from yolo_postopt.evaluation.metrics.average_precision import compute_average_precision
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.integrations.ultralytics.compatibility import prepare_ground_truth

@@ -17,11 +17,11 @@ from ultralytics import YOLO
 
 import yolo_postopt
 from yolo_postopt import Detections, Recipe
-from yolo_postopt.evaluation.average_precision import compute_map
+from yolo_postopt.evaluation.metrics.average_precision import compute_map
 from yolo_postopt.evaluation.capture import BASELINE_SOURCES, Capture
 from yolo_postopt.evaluation.matching import Matches, is_set_at_match_iou, match_detections
-from yolo_postopt.evaluation.overlaps import find_box_overlaps
-from yolo_postopt.evaluation.protocols import BoxProtocol
+from yolo_postopt.evaluation.protocols.overlaps import find_box_overlaps
+from yolo_postopt.evaluation.protocols.tasks import BoxProtocol
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.inference.plan import Mode
 from yolo_postopt.inference.postprocessor import run_plan

@@ -12,7 +12,7 @@ from yolo_postopt import Recipe
 from yolo_postopt.demo.run import SCENE_COUNTS, WEIGHTS
 from yolo_postopt.demo.scenes import write_dataset
 from yolo_postopt.evaluation.error_analysis import ErrorAnalysis
-from yolo_postopt.integrations.ultralytics.images import read_display_image
+from yolo_postopt.integrations.ultralytics.data.images import read_display_image
 from yolo_postopt.recipe.views import View
 from yolo_postopt.report.drawing import Panel, draw_panels
 from yolo_postopt.report.overlays import create_error_overlays, format_role_counts

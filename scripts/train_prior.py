@@ -22,7 +22,7 @@ from scipy.special import expit, logit
 
 from yolo_postopt import Recipe
 from yolo_postopt.evaluation.capture import Capture
-from yolo_postopt.evaluation.protocols import BoxProtocol
+from yolo_postopt.evaluation.protocols.tasks import BoxProtocol
 from yolo_postopt.inference.plan import Mode
 from yolo_postopt.inference.postprocessor import run_plan, run_steps
 from yolo_postopt.ops.refinement import Prior, select_boxes

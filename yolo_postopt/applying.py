@@ -3,8 +3,8 @@
 from contextlib import nullcontext
 from pathlib import Path
 
-from yolo_postopt.evaluation.coco import CocoFiles
-from yolo_postopt.evaluation.label_checks import validate_box_format
+from yolo_postopt.sources.coco_files import CocoFiles
+from yolo_postopt.sources.label_checks import validate_box_format
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.plan import Mode, compile_recipe

@@ -13,9 +13,9 @@ from yolo_postopt.recipe.counting import CountingRules
 from yolo_postopt.report.acceptance import format_acceptance
 from yolo_postopt.report.drift import format_drift
 from yolo_postopt.report.writers import write_json
-from yolo_postopt.study.acceptance import check_acceptance
-from yolo_postopt.study.objectives import create_objective
-from yolo_postopt.study.outcome import Outcome
+from yolo_postopt.checks.acceptance import check_acceptance
+from yolo_postopt.objectives.definitions import create_objective
+from yolo_postopt.objectives.outcome import Outcome
 from yolo_postopt.study.results import RESULTS_VERSION
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import create_output_directory
@@ -71,8 +71,8 @@ def check(options: CheckOptions) -> Check:
         PostoptError: If an option, the recipe, the model or the data is invalid.
     """
     arguments, recipe = options.get_ultralytics_arguments(), Recipe.load(options.postprocess)
-    from yolo_postopt.integrations.ultralytics.loading import load_model
-    from yolo_postopt.integrations.ultralytics.origin import has_other_weights
+    from yolo_postopt.integrations.ultralytics.model.loading import load_model
+    from yolo_postopt.integrations.ultralytics.model.origin import has_other_weights
 
     rules = CountingRules.from_recipes([recipe], options.match_iou, options.classes)
     arguments |= rules.to_arguments()

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any
 
-from yolo_postopt.utils.command_words import join_words, parse_word
+from yolo_postopt.utils.argv import join_words, parse_word
 from yolo_postopt.utils.errors import PostoptError, create_unknown_name_error
 from yolo_postopt.utils.redaction import redact_credentials
 
@@ -79,8 +79,8 @@ def _run_command(name: str, arguments: Mapping[str, Any]) -> int:
 def _run_yolo(words: list[str]) -> int:
     from yolo_postopt import plugin
     from yolo_postopt.inference.deployment import Recipe
-    from yolo_postopt.integrations.ultralytics.command_line import run_yolo
-    from yolo_postopt.integrations.ultralytics.patching import is_study_request
+    from yolo_postopt.integrations.ultralytics.plugin.command_line import run_yolo
+    from yolo_postopt.integrations.ultralytics.plugin.patching import is_study_request
     from yolo_postopt.options import StudyOptions
 
     keywords = {"postprocess", "static", *plugin.list_study_keywords()}

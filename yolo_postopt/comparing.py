@@ -10,8 +10,8 @@ from yolo_postopt.options import CompareOptions
 from yolo_postopt.recipe.counting import CountingRules
 from yolo_postopt.report.comparison import format_comparison
 from yolo_postopt.report.writers import write_json
-from yolo_postopt.study.comparison import compare_recipes
-from yolo_postopt.study.objectives import create_objective
+from yolo_postopt.checks.comparison import compare_recipes
+from yolo_postopt.objectives.definitions import create_objective
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import create_output_directory
 from yolo_postopt.utils.logging import LOGGER
@@ -33,7 +33,7 @@ def compare(options: CompareOptions) -> list[dict[str, Any]]:
         PostoptError: If an option or a recipe is invalid, or the recipes of one model need different inputs.
     """
     arguments = options.get_ultralytics_arguments()
-    from yolo_postopt.integrations.ultralytics.origin import load_recipe, warn_about_other_weights
+    from yolo_postopt.integrations.ultralytics.model.origin import load_recipe, warn_about_other_weights
     from yolo_postopt.sources.recipes import RecipeCaptureSource
 
     models, entries = _pair_models(parse_path_list(options.model), parse_path_list(options.postprocess))

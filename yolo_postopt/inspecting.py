@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from yolo_postopt.evaluation.label_files import read_label_file
+from yolo_postopt.sources.label_files import read_label_file
 from yolo_postopt.evaluation.tracing import Trace
 from yolo_postopt.inference.decoding import decode_outputs
 from yolo_postopt.inference.plan import Mode, Plan, compile_recipe
@@ -25,9 +25,11 @@ from yolo_postopt.utils.logging import LOGGER
 from yolo_postopt.utils.options import accept_options
 
 with require_ultralytics():
-    from yolo_postopt.integrations.ultralytics import images, loading, origin
+    from yolo_postopt.integrations.ultralytics.data import images
+    from yolo_postopt.integrations.ultralytics.model import loading
+    from yolo_postopt.integrations.ultralytics.model import origin
     from yolo_postopt.integrations.ultralytics.compatibility import get_box_protocol
-    from yolo_postopt.integrations.ultralytics.runner import MultiViewRunner
+    from yolo_postopt.integrations.ultralytics.model.runner import MultiViewRunner
 
 
 class _Inspector:

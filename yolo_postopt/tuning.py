@@ -18,9 +18,9 @@ from yolo_postopt.report.progress import TrialProgress
 from yolo_postopt.report.writers import write_study_files
 from yolo_postopt.sources.base import CaptureSource
 from yolo_postopt.sources.coco import CocoResultsSource
-from yolo_postopt.study.objectives import create_objective
+from yolo_postopt.objectives.definitions import create_objective
 from yolo_postopt.study.runner import StudyOutcome, run_study
-from yolo_postopt.study.storage import get_stored_settings, open_optuna_study
+from yolo_postopt.study.search.storage import get_stored_settings, open_optuna_study
 from yolo_postopt.study.summary import summarize_trial
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import create_output_directory, write_atomically
@@ -169,7 +169,7 @@ def _save_outcome(outcome: StudyOutcome, source: CaptureSource, options: TuneOpt
     write_study_files(directory, recipe, results, trials)
     LOGGER.info(format_study(results, recipe))
     if options.plots:
-        from yolo_postopt.report.html import render_report
+        from yolo_postopt.report.html.page import render_report
         from yolo_postopt.study.diagnostics import compute_diagnostics
 
         baseline, diagnostics = outcome.view_space.create_baseline(), compute_diagnostics(outcome, options.seed)

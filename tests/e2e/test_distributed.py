@@ -17,9 +17,9 @@ from helpers.servers import find_free_port, kill, run_process, wait_until
 
 import yolo_postopt
 from yolo_postopt import PostoptError
-from yolo_postopt.integrations.ultralytics.sharding import select_worker_device
+from yolo_postopt.integrations.ultralytics.data.sharding import select_worker_device
 from yolo_postopt.study.config import TuningConfig
-from yolo_postopt.study.storage import open_optuna_study
+from yolo_postopt.study.search.storage import open_optuna_study
 
 FAST_OPTIONS = {"plots": False, "mlflow": False}
 

@@ -13,7 +13,7 @@ import yolo_postopt
 from yolo_postopt import Recipe
 from yolo_postopt.inference.plan import Mode, compile_recipe
 from yolo_postopt.structures.model_spec import ModelSpec
-from yolo_postopt.study.search_space import SearchSpace
+from yolo_postopt.study.search.step_space import SearchSpace
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "docs" / "tutorial.md"]

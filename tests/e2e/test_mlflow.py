@@ -19,7 +19,7 @@ import yolo_postopt
 from yolo_postopt import PostoptError, Recipe
 from yolo_postopt.integrations.mlflow.parameters import format_recipe_parameters
 from yolo_postopt.integrations.mlflow.store import MlflowStore
-from yolo_postopt.study.search_space import SearchSpace
+from yolo_postopt.study.search.step_space import SearchSpace
 from yolo_postopt.uploading import upload
 from yolo_postopt.utils.logging import LOGGER
 

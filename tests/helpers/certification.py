@@ -3,10 +3,10 @@
 import numpy as np
 
 from yolo_postopt.evaluation.matching import Matches
-from yolo_postopt.evaluation.protocols import MATCH_LEVEL
+from yolo_postopt.evaluation.protocols.tasks import MATCH_LEVEL
 from yolo_postopt.evaluation.resampling import ResamplingWeights
-from yolo_postopt.study.constrained_thresholds import ConstrainedSolver
-from yolo_postopt.study.constraints import Constraint, ConstraintSet
+from yolo_postopt.objectives.constrained_thresholds import ConstrainedSolver
+from yolo_postopt.objectives.constraints import Constraint, ConstraintSet
 
 TARGET = 0.8
 MIN_SCORE = 0.02

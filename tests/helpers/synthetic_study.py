@@ -7,7 +7,7 @@ from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.runner import run_study
 from yolo_postopt.study.summary import summarize_evaluation
-from yolo_postopt.study.view_space import ViewSearchSpace
+from yolo_postopt.study.search.view_space import ViewSearchSpace
 
 TUNING_CAPTURE, TEST_CAPTURE = create_noisy_capture(0, 120), create_noisy_capture(1, 200)
 

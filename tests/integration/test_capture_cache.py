@@ -6,7 +6,7 @@ from pathlib import Path
 from helpers.scenes import create_noisy_capture
 
 import yolo_postopt
-from yolo_postopt.evaluation import cache
+from yolo_postopt.sources import cache
 from yolo_postopt.evaluation.storage import save_capture
 
 FAST_OPTIONS = {"split": "test", "trials": 2, "plots": False, "pad": 0}

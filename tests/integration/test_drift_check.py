@@ -11,8 +11,8 @@ from ultralytics import YOLO
 
 import yolo_postopt
 from yolo_postopt import PostoptError, Recipe
-from yolo_postopt.evaluation.drift import DRIFT
-from yolo_postopt.integrations.ultralytics.frames import FrameSource
+from yolo_postopt.checks.drift.detection import DRIFT
+from yolo_postopt.integrations.ultralytics.data.frames import FrameSource
 from yolo_postopt.report.drift import format_drift
 from yolo_postopt.sources.images import check_source
 

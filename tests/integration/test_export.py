@@ -21,7 +21,7 @@ from yolo_postopt import PostoptError, Recipe
 from yolo_postopt.demo.onnx_client import detect_objects
 from yolo_postopt.demo.scenes import NAMES, SIZE
 from yolo_postopt.graph import postprocessor
-from yolo_postopt.integrations.ultralytics import export_check
+from yolo_postopt.integrations.ultralytics.export import check as export_check
 
 INPUT = {"imgsz": SIZE, "size_reference": SIZE, "multi_label": True, "flip_idx": [0, 2, 1]}
 RESCORE = {"rescore": {"coefficients": {"score": 0.8, "support_50": 0.3, "width": 0.4, "aspect": -1}, "max_lift": 10}}

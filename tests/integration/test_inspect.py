@@ -11,7 +11,7 @@ from PIL import Image
 from ultralytics import YOLO
 
 from yolo_postopt import PostoptError, Recipe
-from yolo_postopt.evaluation.label_files import read_label_file
+from yolo_postopt.sources.label_files import read_label_file
 from yolo_postopt.evaluation.tracing import Trace
 from yolo_postopt.inference.plan import Mode, compile_recipe
 from yolo_postopt.inspecting import inspect

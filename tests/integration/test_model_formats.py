@@ -17,8 +17,8 @@ from ultralytics.nn.tasks import DetectionModel, yaml_model_load
 import yolo_postopt
 from yolo_postopt import PostoptError, Recipe
 from yolo_postopt.inspecting import inspect
-from yolo_postopt.integrations.ultralytics.adapter import ModelAdapter
-from yolo_postopt.integrations.ultralytics.runner import MultiViewRunner
+from yolo_postopt.integrations.ultralytics.model.adapter import ModelAdapter
+from yolo_postopt.integrations.ultralytics.model.runner import MultiViewRunner
 
 FLIPPED = Recipe(views=[{}, {"flip": "lr"}], steps=["wbf"])
 

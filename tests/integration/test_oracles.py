@@ -17,7 +17,7 @@ from ultralytics.models.yolo.detect import DetectionValidator
 from ultralytics.utils.metrics import ap_per_class, batch_probiou, box_iou
 
 from yolo_postopt import Recipe, ops
-from yolo_postopt.evaluation.average_precision import compute_average_precision
+from yolo_postopt.evaluation.metrics.average_precision import compute_average_precision
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.inference.plan import Mode

@@ -12,9 +12,9 @@ from ultralytics import YOLO, solutions
 
 import yolo_postopt
 from yolo_postopt import Recipe
-from yolo_postopt.integrations.ultralytics import origin
-from yolo_postopt.integrations.ultralytics.origin import compute_weights_fingerprint, has_other_weights
-from yolo_postopt.integrations.ultralytics.weights import save_weights
+from yolo_postopt.integrations.ultralytics.model import origin
+from yolo_postopt.integrations.ultralytics.model.origin import compute_weights_fingerprint, has_other_weights
+from yolo_postopt.integrations.ultralytics.model.weights import save_weights
 
 IMAGE = np.zeros((64, 64, 3), np.uint8)
 RECIPE_FILE = "my recipe.yaml"

@@ -18,8 +18,8 @@ from ultralytics import YOLO
 from yolo_postopt import PostoptError, Recipe, tune
 from yolo_postopt.study import runner
 from yolo_postopt.study.config import TuningConfig
-from yolo_postopt.study.storage import open_optuna_study
-from yolo_postopt.study.view_space import ViewSearchSpace
+from yolo_postopt.study.search.storage import open_optuna_study
+from yolo_postopt.study.search.view_space import ViewSearchSpace
 from yolo_postopt.uploading import upload
 
 HELPERS_DIRECTORY = Path(__file__).parents[1] / "helpers"

@@ -25,7 +25,7 @@ from yolo_postopt.inference.postprocessor import run_plan
 from yolo_postopt.integrations.ultralytics import arguments as argument_rules
 from yolo_postopt.integrations.ultralytics.checkpoints import STATE_ATTRIBUTE, may_resume_with_recipe
 from yolo_postopt.integrations.ultralytics.compatibility import IS_LEGACY
-from yolo_postopt.integrations.ultralytics.factories import create_recipe_class
+from yolo_postopt.integrations.ultralytics.modes.factories import create_recipe_class
 from yolo_postopt.ops.validation import validate_detections
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.model_spec import ModelSpec
@@ -375,7 +375,7 @@ def test_val_with_study_writes_to_one_directory(weights, data):
 RANK_SCRIPT = """
 import json, sys, ultralytics, yolo_postopt
 from torch import distributed
-from yolo_postopt.integrations.ultralytics import validator
+from yolo_postopt.integrations.ultralytics.modes import validator
 rank = int(sys.argv[1])
 distributed.init_process_group("gloo", init_method="file://" + sys.argv[2], rank=rank, world_size=2)
 validator.RANK = rank

@@ -12,7 +12,7 @@ from ultralytics.utils.checks import check_yaml
 import yolo_postopt
 from yolo_postopt import PostoptError
 from yolo_postopt.integrations.ultralytics.compatibility import IS_LEGACY
-from yolo_postopt.integrations.ultralytics.trackers import TrackerScoreScale
+from yolo_postopt.integrations.ultralytics.modes.trackers import TrackerScoreScale
 
 TRACKER_FILES = sorted({DEFAULT_CFG.tracker, "bytetrack.yaml", "tracktrack.yaml"})
 

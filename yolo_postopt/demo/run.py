@@ -55,7 +55,7 @@ def _export_and_run(model: Path, data: Path, study: Study) -> None:
         return
     from yolo_postopt.exporting import export_model
     from yolo_postopt.integrations.ultralytics.analytics import disable_analytics
-    from yolo_postopt.integrations.ultralytics.loading import load_model
+    from yolo_postopt.integrations.ultralytics.model.loading import load_model
 
     recipe_path = model.with_name("recipe.yaml")
     command = format_command("yolo export", model=model, format="onnx", data=data, postprocess=recipe_path)

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from yolo_postopt.evaluation.protocols import BoxProtocol
+from yolo_postopt.evaluation.protocols.tasks import BoxProtocol
 from yolo_postopt.inference.plan import Mode, Plan, compile_recipe
 from yolo_postopt.recipe.schema import RecipeConfig
 from yolo_postopt.structures.candidates import Candidates

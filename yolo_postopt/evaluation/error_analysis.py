@@ -7,7 +7,7 @@ import numpy as np
 
 from yolo_postopt.evaluation.capture import Capture
 from yolo_postopt.evaluation.matching import is_set_at_match_iou, match_detections
-from yolo_postopt.evaluation.overlaps import compute_max_ious
+from yolo_postopt.evaluation.protocols.overlaps import compute_max_ious
 from yolo_postopt.inference.plan import Mode
 from yolo_postopt.inference.postprocessor import run_plan
 from yolo_postopt.recipe.schema import RecipeConfig

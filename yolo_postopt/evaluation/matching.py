@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from yolo_postopt.evaluation.capture import Capture
-from yolo_postopt.evaluation.protocols import MATCH_LEVEL
+from yolo_postopt.evaluation.protocols.tasks import MATCH_LEVEL
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.ops.numba.overlap import (
     SpatialIndex,

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from yolo_postopt.evaluation.capture import Capture, renumber_rows
-from yolo_postopt.evaluation.protocols import BoxProtocol, KeypointProtocol, MaskProtocol, PolygonProtocol
+from yolo_postopt.evaluation.protocols.tasks import BoxProtocol, KeypointProtocol, MaskProtocol, PolygonProtocol
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.detections import Detections, compute_offsets
 from yolo_postopt.structures.model_spec import ModelSpec

@@ -7,8 +7,8 @@ import numpy as np
 
 from yolo_postopt.evaluation.capture import Capture
 from yolo_postopt.evaluation.error_analysis import BACKGROUND_IOU, NEVER_PROPOSED, ErrorAnalysis, ErrorType
-from yolo_postopt.evaluation.overlaps import compute_max_ious
-from yolo_postopt.evaluation.protocols import BoxProtocol
+from yolo_postopt.evaluation.protocols.overlaps import compute_max_ious
+from yolo_postopt.evaluation.protocols.tasks import BoxProtocol
 from yolo_postopt.inference.plan import Plan
 from yolo_postopt.inference.postprocessor import run_plan, run_steps
 from yolo_postopt.structures.candidates import Candidates

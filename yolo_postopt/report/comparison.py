@@ -11,8 +11,8 @@ from yolo_postopt.report.console import (
     list_metric_titles,
     select_listed_classes,
 )
-from yolo_postopt.study.guarantee import format_constraint_name
-from yolo_postopt.study.objective_names import COUNT_OBJECTIVES
+from yolo_postopt.report.guarantee import format_constraint_name
+from yolo_postopt.objectives.names import COUNT_OBJECTIVES
 from yolo_postopt.study.results import ComparisonRow
 
 _METRICS_WITH_INTERVALS = ("objective", "map", "map50", "f1", "count_error")

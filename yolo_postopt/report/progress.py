@@ -2,8 +2,8 @@
 
 from contextlib import AbstractContextManager
 
-from yolo_postopt.study.objective_names import format_objective
-from yolo_postopt.study.search import Trial
+from yolo_postopt.objectives.names import format_objective
+from yolo_postopt.study.search.optimizer import Trial
 from yolo_postopt.utils.logging import create_progress_bar
 
 

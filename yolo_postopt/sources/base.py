@@ -9,7 +9,7 @@ import numpy as np
 from yolo_postopt.evaluation.capture import Capture
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.structures.class_map import MAX_CLASS_NAMES
-from yolo_postopt.study.view_space import ViewSearchSpace
+from yolo_postopt.study.search.view_space import ViewSearchSpace
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.yaml_io import MAX_YAML_BYTES
 

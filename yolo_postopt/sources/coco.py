@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from yolo_postopt.evaluation import label_checks
+from yolo_postopt.sources import label_checks
 from yolo_postopt.evaluation.capture import Capture
-from yolo_postopt.evaluation.coco import CocoFiles
+from yolo_postopt.sources.coco_files import CocoFiles
 from yolo_postopt.evaluation.groups import ImageSignatures, find_groups
 from yolo_postopt.evaluation.image_statistics import list_normalized_boxes
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.recipe.views import View
 from yolo_postopt.sources.base import CaptureSource, validate_name_limits, validate_split_size
-from yolo_postopt.study.view_space import FileSearchSpace, ViewSearchSpace
+from yolo_postopt.study.search.view_space import FileSearchSpace, ViewSearchSpace
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import compute_fingerprint, hash_file
 from yolo_postopt.utils.shell import format_command

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from yolo_postopt.evaluation import label_selection
-from yolo_postopt.evaluation.drift import (
+from yolo_postopt.checks.drift import label_selection
+from yolo_postopt.checks.drift.detection import (
     DRIFT,
     IMAGE_COUNT_KEY,
     Comparison,
@@ -17,25 +17,25 @@ from yolo_postopt.evaluation.drift import (
     read_reference,
     summarize_values,
 )
-from yolo_postopt.evaluation.frozen_frames import count_frozen_frames, sample_pixels
+from yolo_postopt.checks.drift.frozen_frames import count_frozen_frames, sample_pixels
 from yolo_postopt.evaluation.image_statistics import (
     NO_PIXEL_VALUES,
     compute_image_values,
     get_pixel_side,
     measure_pixels,
 )
-from yolo_postopt.evaluation.unlabeled_groups import create_thumbnail, group_unlabeled_images
+from yolo_postopt.checks.drift.unlabeled_groups import create_thumbnail, group_unlabeled_images
 from yolo_postopt.inference.decoding import decode_outputs
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.plan import Mode, compile_recipe
 from yolo_postopt.inference.postprocessor import apply_thresholds, run_plan
-from yolo_postopt.integrations.ultralytics import loading
-from yolo_postopt.integrations.ultralytics.frames import Frame, FrameSource
-from yolo_postopt.integrations.ultralytics.runner import MultiViewRunner
+from yolo_postopt.integrations.ultralytics.model import loading
+from yolo_postopt.integrations.ultralytics.data.frames import Frame, FrameSource
+from yolo_postopt.integrations.ultralytics.model.runner import MultiViewRunner
 from yolo_postopt.recipe.output_reference import OutputReference
 from yolo_postopt.structures.class_map import ClassMap
 from yolo_postopt.structures.detections import Detections
-from yolo_postopt.study.drift_results import DriftResult, DriftStatistic, ImageToLabel
+from yolo_postopt.checks.drift.results import DriftResult, DriftStatistic, ImageToLabel
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import PathLike
 from yolo_postopt.utils.logging import create_progress_bar

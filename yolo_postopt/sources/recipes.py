@@ -7,7 +7,7 @@ from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.integrations.ultralytics.arguments import resolve_arguments
 from yolo_postopt.sources.model import ModelSource
 from yolo_postopt.structures.model_spec import DEFAULT_MIN_SCORE
-from yolo_postopt.study.comparison import CapturedRecipe, merge_views
+from yolo_postopt.checks.comparison import CapturedRecipe, merge_views
 from yolo_postopt.study.config import ObjectiveOptions, SplitOptions, TuningConfig
 from yolo_postopt.utils.errors import PostoptError
 

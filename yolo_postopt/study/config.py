@@ -9,13 +9,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter
 from typing_extensions import Doc
 
-from yolo_postopt.evaluation.overlaps import MIN_MATCH_IOU
+from yolo_postopt.evaluation.protocols.overlaps import MIN_MATCH_IOU
 from yolo_postopt.inference.export_limits import EXPORT_FORMATS, STATIC_FORMAT, parse_export_format
 from yolo_postopt.recipe.counting import DEFAULT_MATCH_IOU, CountingRules
 from yolo_postopt.recipe.origin import Level
 from yolo_postopt.recipe.views import Padding
-from yolo_postopt.study.objective_names import OBJECTIVE_OPTIONS, get_objective_name, validate_objective_options
-from yolo_postopt.study.search_space import SearchSpace, list_defaults, list_methods
+from yolo_postopt.objectives.names import OBJECTIVE_OPTIONS, get_objective_name, validate_objective_options
+from yolo_postopt.study.search.step_space import SearchSpace, list_defaults, list_methods
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.options import Options
 from yolo_postopt.utils.validation import CaseInsensitive, Fraction, Name, Positive, normalize_name, parse_list

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from yolo_postopt.evaluation.average_precision import average_over_classes, compute_average_precision
+from yolo_postopt.evaluation.metrics.average_precision import average_over_classes, compute_average_precision
 from yolo_postopt.evaluation.capture import BASELINE_SOURCES, Capture
-from yolo_postopt.evaluation.counts import ConfusionCounts, MetricArrays
+from yolo_postopt.evaluation.metrics.counts import ConfusionCounts, MetricArrays
 from yolo_postopt.evaluation.matching import Matches
 from yolo_postopt.evaluation.replay import Chunk, Evaluation, Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights, assign_folds
@@ -20,10 +20,10 @@ from yolo_postopt.inference.postprocessor import finalize_detections, run_plan, 
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.detections import Detections
 from yolo_postopt.study.estimators.base import ESTIMATOR_TYPES, Estimator, FitContext
-from yolo_postopt.study.objectives import Objective
-from yolo_postopt.study.redundancy import count_excess_redundancy
-from yolo_postopt.study.support import ClassSupport, ThresholdPrior
-from yolo_postopt.study.thresholds import compute_threshold_mask
+from yolo_postopt.objectives.definitions import Objective
+from yolo_postopt.objectives.redundancy import count_excess_redundancy
+from yolo_postopt.objectives.support import ClassSupport, ThresholdPrior
+from yolo_postopt.objectives.thresholds import compute_threshold_mask
 from yolo_postopt.utils.threads import map_in_threads
 
 _MAX_CACHED_CANDIDATES = 8_000_000  # the cached outputs for this many take about half a gigabyte

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from yolo_postopt.evaluation.average_precision import compute_map
+from yolo_postopt.evaluation.metrics.average_precision import compute_map
 from yolo_postopt.evaluation.capture import BASELINE_SOURCES, Capture
-from yolo_postopt.evaluation.counts import ConfusionCounts
+from yolo_postopt.evaluation.metrics.counts import ConfusionCounts
 from yolo_postopt.evaluation.matching import Matches
 from yolo_postopt.evaluation.replay import Evaluation, Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
@@ -15,10 +15,10 @@ from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.plan import Mode
 from yolo_postopt.recipe.trust import Trust
 from yolo_postopt.structures.class_map import ClassMap
-from yolo_postopt.study.objectives import Objective
+from yolo_postopt.objectives.definitions import Objective
 from yolo_postopt.study.results import ConstraintResult, Metrics
 from yolo_postopt.study.summary import summarize_evaluation
-from yolo_postopt.study.support import ClassSupport, ThresholdPrior
+from yolo_postopt.objectives.support import ClassSupport, ThresholdPrior
 
 FoldRecipes = Sequence[tuple[np.ndarray, Recipe]]  # the images of each fold, and the recipe that is fitted without them
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from yolo_postopt.evaluation.capture import Capture
-from yolo_postopt.evaluation.counts import ConfusionCounts
+from yolo_postopt.evaluation.metrics.counts import ConfusionCounts
 from yolo_postopt.evaluation.replay import Evaluation
 from yolo_postopt.evaluation.resampling import Estimate, ResamplingWeights
 from yolo_postopt.evaluation.statistics import STATISTICS
-from yolo_postopt.study.objectives import Objective
+from yolo_postopt.objectives.definitions import Objective
 from yolo_postopt.study.results import ConstraintResult
 from yolo_postopt.study.selection import ESTIMATED_METRICS
 

@@ -8,7 +8,7 @@ import optuna
 
 from yolo_postopt.evaluation.capture import BASELINE_SOURCES, Capture
 from yolo_postopt.evaluation.copies import find_distinct_images
-from yolo_postopt.evaluation.drift import create_output_reference
+from yolo_postopt.checks.drift.detection import create_output_reference
 from yolo_postopt.evaluation.groups import ensure_group_count
 from yolo_postopt.evaluation.replay import Evaluation, Replay
 from yolo_postopt.evaluation.resampling import Estimate
@@ -17,20 +17,21 @@ from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.plan import Mode
 from yolo_postopt.structures.class_map import ClassMap
 from yolo_postopt.structures.model_spec import DEFAULT_CONF
-from yolo_postopt.study import summary, trade_offs
+from yolo_postopt.study import summary
+from yolo_postopt.report import trade_offs
 from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.cross_validation import CrossValidator, TrialConfig
 from yolo_postopt.study.expectation import Expectation
 from yolo_postopt.study.finalization import FinalRecipe, RecipeFinalizer
-from yolo_postopt.study.guarantee import describe_scope
+from yolo_postopt.report.guarantee import describe_scope
 from yolo_postopt.study.holdout import HoldoutEvidence, compare_on_holdout
-from yolo_postopt.study.objectives import Objective, create_objective
-from yolo_postopt.study.outcome import Outcome
+from yolo_postopt.objectives.definitions import Objective, create_objective
+from yolo_postopt.objectives.outcome import Outcome
 from yolo_postopt.study.results import ConclusionResult, FloorResult, HoldoutResult, StudyResults, SweepResult, Timings
-from yolo_postopt.study.search import Search, Trial
+from yolo_postopt.study.search.optimizer import Search, Trial
 from yolo_postopt.study.selection import TrialSelector
-from yolo_postopt.study.storage import open_optuna_study
-from yolo_postopt.study.support import THRESHOLD_DECIMALS, ClassSupport
+from yolo_postopt.study.search.storage import open_optuna_study
+from yolo_postopt.objectives.support import THRESHOLD_DECIMALS, ClassSupport
 from yolo_postopt.study.trust import estimate_trust
 from yolo_postopt.study.verdict import (
     Conclusion,
@@ -39,7 +40,7 @@ from yolo_postopt.study.verdict import (
     create_conclusion,
     explain_missing_estimate,
 )
-from yolo_postopt.study.view_space import ViewSearchSpace
+from yolo_postopt.study.search.view_space import ViewSearchSpace
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.selection import select_randomly
 

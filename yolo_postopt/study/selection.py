@@ -5,15 +5,15 @@ from functools import cache
 
 import numpy as np
 
-from yolo_postopt.evaluation.average_precision import compute_average_precision
-from yolo_postopt.evaluation.counts import MetricArrays
+from yolo_postopt.evaluation.metrics.average_precision import compute_average_precision
+from yolo_postopt.evaluation.metrics.counts import MetricArrays
 from yolo_postopt.evaluation.replay import Evaluation
 from yolo_postopt.evaluation.resampling import Estimate, ResamplingWeights
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.structures.class_map import ClassMap
 from yolo_postopt.study.cross_validation import CrossValidationResult, CrossValidator, TrialConfig
-from yolo_postopt.study.objective_names import is_fraction
-from yolo_postopt.study.search import Trial, list_view_trials, remove_double_label_credit
+from yolo_postopt.objectives.names import is_fraction
+from yolo_postopt.study.search.optimizer import Trial, list_view_trials, remove_double_label_credit
 from yolo_postopt.utils.threads import map_in_threads
 
 ESTIMATED_METRICS = ("objective", "map", "map50", "f1", "precision", "recall", "image_precision", "image_recall")

@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 
 from yolo_postopt.evaluation.capture import Capture
-from yolo_postopt.evaluation.counts import compute_calibration_error
+from yolo_postopt.evaluation.metrics.counts import compute_calibration_error
 from yolo_postopt.evaluation.replay import Evaluation
 from yolo_postopt.evaluation.resampling import Estimate, ResamplingWeights
-from yolo_postopt.evaluation.scores import Scores
+from yolo_postopt.evaluation.metrics.resampled import Scores
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.plan import Mode
 from yolo_postopt.structures.class_map import look_up_classes
 from yolo_postopt.study.cross_validation import TrialConfig
-from yolo_postopt.study.objectives import Objective
+from yolo_postopt.objectives.definitions import Objective
 from yolo_postopt.study.results import ClassMetrics, ClassResult, Metrics, PassResult, TrialResult
-from yolo_postopt.study.search import Trial, list_view_trials
+from yolo_postopt.study.search.optimizer import Trial, list_view_trials
 from yolo_postopt.study.selection import TrialSelector
-from yolo_postopt.study.view_space import ViewSearchSpace
+from yolo_postopt.study.search.view_space import ViewSearchSpace
 
 
 def summarize_evaluation(evaluation: Evaluation, capture: Capture, objective: Objective) -> Metrics:

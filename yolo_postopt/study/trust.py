@@ -9,7 +9,7 @@ from yolo_postopt.ops.trust import KNOT_STEP, measure_images, measure_sizes
 from yolo_postopt.recipe.trust import KNOTS, Curve, Trust
 from yolo_postopt.recipe.views import InputConfig
 from yolo_postopt.structures.class_map import ClassMap
-from yolo_postopt.study.support import ClassSupport
+from yolo_postopt.objectives.support import ClassSupport
 
 _DECIMALS = 2
 _MIN_PEAK_FRACTION = 0.9

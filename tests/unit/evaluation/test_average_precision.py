@@ -8,7 +8,7 @@ from helpers import naive
 from helpers.scenes import create_capture, create_noisy_capture
 
 from yolo_postopt import Recipe
-from yolo_postopt.evaluation.average_precision import compute_average_precision
+from yolo_postopt.evaluation.metrics.average_precision import compute_average_precision
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 

@@ -5,10 +5,10 @@ import pytest
 from helpers.scenes import create_capture, create_noisy_capture
 
 from yolo_postopt import Recipe
-from yolo_postopt.evaluation.counts import ConfusionCounts
+from yolo_postopt.evaluation.metrics.counts import ConfusionCounts
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
-from yolo_postopt.evaluation.scores import Scores
+from yolo_postopt.evaluation.metrics.resampled import Scores
 
 
 def test_precision_counts_false_positives_on_background_images():

@@ -1,6 +1,6 @@
 """Whether the data's classes belong to the model."""
 
-from yolo_postopt.evaluation.label_checks import validate_class_names
+from yolo_postopt.sources.label_checks import validate_class_names
 
 
 def test_validate_class_names_accepts_different_spelling():

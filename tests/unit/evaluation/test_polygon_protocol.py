@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from shapely import affinity, box
 
-from yolo_postopt.evaluation.protocols import PolygonProtocol
+from yolo_postopt.evaluation.protocols.tasks import PolygonProtocol
 from yolo_postopt.structures.detections import Detections
 
 

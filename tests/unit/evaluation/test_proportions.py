@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from yolo_postopt.evaluation.proportions import Proportion
+from yolo_postopt.evaluation.metrics.proportions import Proportion
 
 
 def measure_groups(successes, sizes):

@@ -12,10 +12,10 @@ from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.tracing import Trace
 from yolo_postopt.inference.plan import Mode, compile_recipe
 from yolo_postopt.inference.postprocessor import run_plan
-from yolo_postopt.integrations.ultralytics.trackers import TrackerScoreScale
+from yolo_postopt.integrations.ultralytics.modes.trackers import TrackerScoreScale
 from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.diagnostics.sweeps import _sweep_recipe
-from yolo_postopt.study.objectives import create_objective
+from yolo_postopt.objectives.definitions import create_objective
 
 BOXES = [[0, 0, 50, 50], [100, 100, 150, 150]]
 RECIPE = Recipe(steps=["nms"], conf=0.1, image_conf=0.25)

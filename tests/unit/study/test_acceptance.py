@@ -11,8 +11,8 @@ from helpers.synthetic_study import TEST_CAPTURE, run_synthetic_study
 from yolo_postopt import Recipe
 from yolo_postopt.options import CheckOptions
 from yolo_postopt.recipe.counting import CountingRules
-from yolo_postopt.study.acceptance import check_acceptance
-from yolo_postopt.study.comparison import CapturedRecipe
+from yolo_postopt.checks.acceptance import check_acceptance
+from yolo_postopt.checks.comparison import CapturedRecipe
 
 BASELINE = Recipe(steps=[{"nms": {"iou": 0.7, "stock": True}}], conf=0.25)
 

@@ -6,7 +6,7 @@ import pytest
 
 from yolo_postopt import PostoptError
 from yolo_postopt.study.config import TuningConfig
-from yolo_postopt.study.objectives import create_objective
+from yolo_postopt.objectives.definitions import create_objective
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from helpers.synthetic_study import run_synthetic_study
 from yolo_postopt import PostoptError
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.report.console import describe_data
-from yolo_postopt.study.sampling import BoundedHistory, list_finished_trials
+from yolo_postopt.study.search.sampling import BoundedHistory, list_finished_trials
 
 
 def test_search_is_deterministic_for_a_seed():

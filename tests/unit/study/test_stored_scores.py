@@ -9,7 +9,7 @@ from yolo_postopt import Recipe
 from yolo_postopt.steps.rescore import Rescore
 from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.runner import run_study
-from yolo_postopt.study.view_space import ViewSearchSpace
+from yolo_postopt.study.search.view_space import ViewSearchSpace
 
 CAPTURE = create_noisy_capture(0, 30)
 STORAGE = "sqlite:///optuna.db"

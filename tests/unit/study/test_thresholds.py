@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from yolo_postopt import Recipe
-from yolo_postopt.evaluation.counts import ConfusionCounts
+from yolo_postopt.evaluation.metrics.counts import ConfusionCounts
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.study.config import TuningConfig
-from yolo_postopt.study.objectives import create_objective
-from yolo_postopt.study.support import ClassSupport, ThresholdPrior
-from yolo_postopt.study.thresholds import sweep_shared_threshold
+from yolo_postopt.objectives.definitions import create_objective
+from yolo_postopt.objectives.support import ClassSupport, ThresholdPrior
+from yolo_postopt.objectives.thresholds import sweep_shared_threshold
 
 
 def solve_thresholds(capture, **options):

@@ -15,7 +15,7 @@ from yolo_postopt.recipe.trust import KNOTS
 from yolo_postopt.recipe.views import InputConfig
 from yolo_postopt.study.estimators.base import FitContext
 from yolo_postopt.study.estimators.refine import RefineEstimator
-from yolo_postopt.study.support import ClassSupport
+from yolo_postopt.objectives.support import ClassSupport
 from yolo_postopt.study.trust import estimate_trust
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from yolo_postopt import PostoptError
-from yolo_postopt.utils.command_words import join_words, parse_word
+from yolo_postopt.utils.argv import join_words, parse_word
 
 
 @pytest.mark.parametrize(

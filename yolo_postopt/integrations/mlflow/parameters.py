@@ -8,7 +8,7 @@ from typing import Any
 
 from yolo_postopt.recipe.schema import RecipeConfig
 from yolo_postopt.structures.class_map import ClassMap
-from yolo_postopt.study.objective_names import COUNT_OBJECTIVES
+from yolo_postopt.objectives.names import COUNT_OBJECTIVES
 
 
 def _escape_name(name: str) -> str:

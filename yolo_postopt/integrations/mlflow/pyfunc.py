@@ -20,7 +20,7 @@ from yolo_postopt.ops.validation import validate_fraction
 from yolo_postopt.utils.errors import PostoptError
 
 with require_ultralytics():
-    from yolo_postopt.integrations.ultralytics.serving import ImagePredictor
+    from yolo_postopt.integrations.ultralytics.modes.serving import ImagePredictor
 
 _INPUT_COLUMN, _OUTPUT_COLUMN = "image", "detections"
 

@@ -10,7 +10,7 @@ from ultralytics.utils import downloads
 from ultralytics.utils.metrics import compute_ap
 
 from yolo_postopt.evaluation.capture import ApIntegration
-from yolo_postopt.evaluation.protocols import BoxProtocol, PolygonProtocol
+from yolo_postopt.evaluation.protocols.tasks import BoxProtocol, PolygonProtocol
 from yolo_postopt.integrations.ultralytics.versions import MIN_CURRENT_VERSION, create_version_error, get_version
 from yolo_postopt.structures.model_spec import DEFAULT_IOU
 from yolo_postopt.utils.redaction import redact_credentials

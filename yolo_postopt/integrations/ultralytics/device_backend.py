@@ -16,7 +16,7 @@ from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.export_limits import find_unsupported_part
 from yolo_postopt.inference.plan import Plan
 from yolo_postopt.inference.postprocessor import run_plan
-from yolo_postopt.integrations.ultralytics.adapter import ModelAdapter, unwrap_predictions
+from yolo_postopt.integrations.ultralytics.model.adapter import ModelAdapter, unwrap_predictions
 from yolo_postopt.structures.detections import Detections
 
 DEVICE_TYPES = ("cuda",)

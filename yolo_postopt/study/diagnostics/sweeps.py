@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from yolo_postopt.evaluation.average_precision import compute_map
+from yolo_postopt.evaluation.metrics.average_precision import compute_map
 from yolo_postopt.evaluation.capture import BASELINE_SOURCES, Capture
-from yolo_postopt.evaluation.counts import ConfusionCounts, MetricArrays
+from yolo_postopt.evaluation.metrics.counts import ConfusionCounts, MetricArrays
 from yolo_postopt.evaluation.matching import Matches
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
@@ -14,7 +14,7 @@ from yolo_postopt.inference.plan import Mode, Plan
 from yolo_postopt.ops.image_scores import score_images
 from yolo_postopt.recipe.schema import RecipeConfig
 from yolo_postopt.steps.nms import Nms
-from yolo_postopt.study.objectives import Objective
+from yolo_postopt.objectives.definitions import Objective
 from yolo_postopt.study.runner import StudyOutcome
 
 NMS_IOUS = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)

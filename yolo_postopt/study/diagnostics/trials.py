@@ -10,7 +10,7 @@ from yolo_postopt.evaluation.capture import Capture
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.study.cross_validation import TrialConfig
 from yolo_postopt.study.runner import StudyOutcome
-from yolo_postopt.study.search import Trial
+from yolo_postopt.study.search.optimizer import Trial
 from yolo_postopt.utils.selection import select_evenly
 
 _MAX_PARAMETER_COUNT, _MIN_IMPORTANCE = 8, 0.005

@@ -15,7 +15,7 @@ from yolo_postopt.steps.base import Step
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.detections import Detections
 from yolo_postopt.structures.model_spec import IMAGE_FRAME, SizeFrame
-from yolo_postopt.study.support import ClassSupport
+from yolo_postopt.objectives.support import ClassSupport
 
 ESTIMATOR_TYPES: dict[type[Step], type["Estimator"]] = {}
 

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from yolo_postopt.evaluation.capture import Capture
-from yolo_postopt.evaluation.overlaps import IOU_THRESHOLDS, MIN_MATCH_IOU
+from yolo_postopt.evaluation.protocols.overlaps import IOU_THRESHOLDS, MIN_MATCH_IOU
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.ops.numba.matrices import multiply_row
 from yolo_postopt.ops.numba.network import (

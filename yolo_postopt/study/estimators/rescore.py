@@ -14,8 +14,8 @@ import scipy
 from scipy.special import logit
 
 from yolo_postopt.evaluation.matching import Matches, match_detections
-from yolo_postopt.evaluation.overlaps import IOU_THRESHOLDS
-from yolo_postopt.evaluation.protocols import MATCH_LEVEL
+from yolo_postopt.evaluation.protocols.overlaps import IOU_THRESHOLDS
+from yolo_postopt.evaluation.protocols.tasks import MATCH_LEVEL
 from yolo_postopt.evaluation.replay import Chunk
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.ops.numba import rescoring

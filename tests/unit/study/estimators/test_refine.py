@@ -24,8 +24,8 @@ from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.cross_validation import CrossValidator, TrialConfig
 from yolo_postopt.study.estimators.refine import RefineEstimator
 from yolo_postopt.study.estimators.refiner_training import Parameters, compute_gradient, create_examples
-from yolo_postopt.study.objectives import create_objective
-from yolo_postopt.study.support import ClassSupport
+from yolo_postopt.objectives.definitions import create_objective
+from yolo_postopt.objectives.support import ClassSupport
 
 AUTO = Recipe.load("auto")
 

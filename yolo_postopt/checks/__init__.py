@@ -1,0 +1,1 @@
+"""Tests of finished recipes: acceptance with labels, comparison with other recipes, and drift without labels."""

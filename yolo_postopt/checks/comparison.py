@@ -1,0 +1,95 @@
+"""Comparing several recipes on the same images, each with the first, paired by image."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from yolo_postopt.evaluation.capture import Capture
+from yolo_postopt.evaluation.groups import ensure_group_count
+from yolo_postopt.evaluation.replay import Replay
+from yolo_postopt.evaluation.resampling import Estimate, ResamplingWeights
+from yolo_postopt.evaluation.metrics.resampled import Scores
+from yolo_postopt.inference.deployment import Recipe
+from yolo_postopt.recipe.schema import RecipeConfig
+from yolo_postopt.recipe.views import View
+from yolo_postopt.study.config import ObjectiveOptions
+from yolo_postopt.objectives.definitions import create_objective
+from yolo_postopt.study.results import ComparisonRow
+from yolo_postopt.study.selection import ESTIMATED_METRICS
+from yolo_postopt.utils.errors import PostoptError
+
+_CLASS_GAIN_SIGNS = {"map": 1, "precision": 1, "recall": 1, "f1": 1, "count_error": -1}
+
+
+class CapturedRecipe(NamedTuple):
+    """A recipe whose views are these `sources` of the capture."""
+
+    recipe: Recipe
+    capture: Capture
+    sources: tuple[int, ...]
+    forward_milliseconds: float = 0.0
+
+
+def merge_views(recipes: Sequence[RecipeConfig]) -> tuple[list[View], list[tuple[int, ...]]]:
+    """Return the views to capture, shared where recipes have them in common, and each recipe's sources among them."""
+    indices: dict[tuple[View, int], int] = {}
+    sources = []
+    for recipe in recipes:
+        views = [view.model_copy(update={"weight": 1.0, "pad": view.pad or None}) for view in recipe.resolve_views()]
+        keys = [(view, views[:position].count(view)) for position, view in enumerate(views)]
+        sources.append(tuple(indices.setdefault(key, len(indices)) for key in keys))
+    return [view for view, _ in indices], sources
+
+
+def compare_recipes(
+    entries: Sequence[CapturedRecipe], names: Sequence[tuple[str, str]], options: ObjectiveOptions, seed: int
+) -> list[ComparisonRow]:
+    """`names` are those of each recipe and of its model. All captures have the same images and classes."""
+    first = ensure_group_count(entries[0].capture)
+    objective = create_objective(options, first.names, first.counted_ground_truth.classes)
+    if cause := objective.find_missing_negatives(first):
+        raise PostoptError(cause)
+    weights = ResamplingWeights.from_bootstrap(first, seed, includes_original=True).weights
+
+    def estimate_gain(values: np.ndarray, reference: np.ndarray, sign: int) -> Estimate:
+        return Estimate.from_bootstrap(sign * (values - reference) + 0.0, first.count_groups())
+
+    rows, reference, class_reference = [], None, None
+    for entry, (recipe_name, model_name) in zip(entries, names, strict=True):
+        capture = replace(entry.capture.replace_match_iou(options.match_iou), groups=first.groups)
+        replay, resamples = Replay(capture, entry.sources), ResamplingWeights.from_capture(capture, weights)
+        evaluation = replay.evaluate(entry.recipe)
+        scores = Scores(evaluation, resamples)
+        metrics, per_class = objective.summarize_scores(scores), scores.compute_class_metrics()
+        reference, class_reference = reference or metrics, class_reference or per_class
+        classes = [
+            {name: column[0, class_id] for name, column in per_class.items()}
+            | {"id": class_id, "name": first.names[class_id], "ground_truth_count": count}
+            | {
+                "gain": {
+                    name: estimate_gain(per_class[name][:, class_id], class_reference[name][:, class_id], sign)
+                    for name, sign in _CLASS_GAIN_SIGNS.items()
+                }
+            }
+            for class_id, count in enumerate(resamples.ground_truth_counts[0].tolist())
+            if count
+        ]
+        fields = {
+            "postprocess": recipe_name,
+            "model": model_name,
+            "gain": {
+                name: estimate_gain(metrics[name], reference[name], objective.get_sign(name))
+                for name in ESTIMATED_METRICS
+            },
+            "constraints": objective.constraints.test_on_new_images(
+                evaluation.thresholded_matches, resamples, first.names
+            ),
+            "classes": classes,
+            "milliseconds": replay.measure_milliseconds(entry.recipe),
+            "passes": len(entry.sources),
+            "forward_ms": entry.forward_milliseconds,
+        }
+        rows.append(ComparisonRow.model_validate({name: values[0] for name, values in metrics.items()} | fields))
+    return rows

@@ -1,0 +1,1 @@
+"""The test of unlabeled images against the reference statistics of a recipe."""

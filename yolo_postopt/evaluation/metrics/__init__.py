@@ -1,0 +1,1 @@
+"""Metrics of matched detections: average precision, counts at thresholds, and tests of proportions."""

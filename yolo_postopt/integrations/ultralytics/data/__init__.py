@@ -1,0 +1,1 @@
+"""Images, videos and labeled splits, read through Ultralytics' loaders, and their capture."""

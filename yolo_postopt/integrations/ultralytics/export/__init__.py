@@ -1,0 +1,1 @@
+"""Ultralytics' exporter with a recipe, and the check of what it writes."""

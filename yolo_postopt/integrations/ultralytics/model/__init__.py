@@ -1,0 +1,1 @@
+"""A loaded Ultralytics model: its description, its forward passes and its weights."""

@@ -1,0 +1,1 @@
+"""Validators, predictors, trackers and trainers that run a recipe."""

@@ -1,0 +1,1 @@
+"""The wrappers through which Ultralytics' methods and its command accept `postprocess=`."""

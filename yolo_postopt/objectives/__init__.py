@@ -1,0 +1,1 @@
+"""What a study optimizes: objectives, constraints, and the confidence thresholds that they determine."""
