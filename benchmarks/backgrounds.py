@@ -7,11 +7,11 @@ import cv2
 import numpy as np
 from common import capture_dataset, locate_dataset
 
-from yolo_postopt.sources.cache import load_or_create_capture
 from yolo_postopt.evaluation.capture import Capture
 from yolo_postopt.inference.decoding import OUTPUT_FIELDS, decode_outputs
 from yolo_postopt.inference.plan import CandidateFilter
 from yolo_postopt.integrations.ultralytics.model.runner import MultiViewRunner
+from yolo_postopt.sources.cache import load_or_create_capture
 from yolo_postopt.sources.model import ModelSource
 from yolo_postopt.structures.detections import Detections
 from yolo_postopt.structures.model_spec import DEFAULT_MIN_SCORE

@@ -10,12 +10,12 @@ import numpy as np
 from common import ALL_DATASETS, capture_dataset, generate_splits, print_table
 from priors import exclude_from_prior
 
-from yolo_postopt.evaluation.capture import BASELINE_SOURCES
-from yolo_postopt.ops.numba.sorting import argsort_descending
 from yolo_postopt.checks.acceptance import check_acceptance
 from yolo_postopt.checks.comparison import CapturedRecipe
-from yolo_postopt.study.config import TuningConfig
+from yolo_postopt.evaluation.capture import BASELINE_VIEW_INDICES
 from yolo_postopt.objectives.outcome import Outcome
+from yolo_postopt.ops.numba.sorting import argsort_descending
+from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.runner import run_study
 
 SPLIT_COUNT = next((int(word) for word in sys.argv[1:] if word.isdecimal()), 100)
@@ -31,7 +31,7 @@ COLLAPSE_SCORE_RATIO, COLLAPSE_RECALL_RATIO = 0.2, 0.25
 
 
 def run_check(outcome, config, capture):
-    recipes = (outcome.recipe, outcome.sources), (outcome.view_space.create_baseline(), BASELINE_SOURCES)
+    recipes = (outcome.recipe, outcome.view_indices), (outcome.view_space.create_baseline(), BASELINE_VIEW_INDICES)
     tuned, baseline = (CapturedRecipe(recipe, capture, sources) for recipe, sources in recipes)
     return check_acceptance(tuned, baseline, config, config.seed)
 

@@ -15,11 +15,11 @@ from vernier import instance as vernier
 import yolo_postopt
 from yolo_postopt import Recipe
 from yolo_postopt.evaluation.metrics.average_precision import compute_map
-from yolo_postopt.sources.coco_files import CocoFiles
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.inference.plan import Mode
 from yolo_postopt.inference.postprocessor import run_plan
+from yolo_postopt.sources.coco_files import CocoFiles
 from yolo_postopt.utils.threads import CPU_COUNT
 
 IMAGE_COUNT, RESULT_COUNT = 5_000, 500_000

@@ -17,12 +17,12 @@ os.environ.setdefault("YOLO_VERBOSE", "false")
 import numpy as np
 
 from yolo_postopt.checks.drift import detection as drift
-from yolo_postopt.evaluation.capture import BASELINE_SOURCES, Capture
+from yolo_postopt.evaluation.capture import BASELINE_VIEW_INDICES, Capture
 from yolo_postopt.evaluation.replay import Replay
+from yolo_postopt.objectives.definitions import create_objective
 from yolo_postopt.report.console import format_table
 from yolo_postopt.sources.model import ModelSource
 from yolo_postopt.study.config import TuningConfig
-from yolo_postopt.objectives.definitions import create_objective
 from yolo_postopt.study.runner import StudyOutcome, run_study
 from yolo_postopt.study.summary import summarize_evaluation
 
@@ -106,7 +106,7 @@ def generate_splits(capture, split_count, tuning_image_count=None):
         yield capture.select_images(np.sort(tuning_images)), capture.select_images(np.sort(holdout_images))
 
 
-def compute_metrics(recipe, capture: Capture, sources=BASELINE_SOURCES, objective=None) -> dict[str, float]:
+def compute_metrics(recipe, capture: Capture, sources=BASELINE_VIEW_INDICES, objective=None) -> dict[str, float]:
     objective = objective or create_objective(TuningConfig(), capture.names)
     return summarize_evaluation(Replay(capture, sources).evaluate(recipe), capture, objective).model_dump()
 
@@ -114,7 +114,7 @@ def compute_metrics(recipe, capture: Capture, sources=BASELINE_SOURCES, objectiv
 def evaluate_on_holdout(outcome: StudyOutcome, baseline_recipe, holdout: Capture) -> HoldoutRun:
     baseline = compute_metrics(baseline_recipe, holdout, objective=outcome.objective)
     return HoldoutRun(
-        outcome, holdout, baseline, compute_metrics(outcome.recipe, holdout, outcome.sources, outcome.objective)
+        outcome, holdout, baseline, compute_metrics(outcome.recipe, holdout, outcome.view_indices, outcome.objective)
     )
 
 

@@ -93,8 +93,8 @@ class Experiment:
             new_images = self.draw_images(images, min(NEW_IMAGE_COUNT, len(self.images) - min(REFERENCE_COUNTS)))
             others = np.flatnonzero(~np.isin(self.groups, self.groups[new_images]))
             captures = (self.capture.select_images(self.draw_images(others, count)) for count in REFERENCE_COUNTS)
-            recipe, sources = self.outcome.recipe, self.outcome.sources
-            splits.append((new_images, [drift.create_output_reference(recipe, item, sources) for item in captures]))
+            recipe, sources = self.outcome.recipe, self.outcome.view_indices
+            splits.append((new_images, [drift.create_reference_statistics(recipe, item, sources) for item in captures]))
         return splits
 
     def observe_images(self, images, change=None):

@@ -25,7 +25,7 @@ from ultralytics import YOLO
 import yolo_postopt
 from yolo_postopt.demo import onnx_client
 from yolo_postopt.evaluation.agreement import Agreement, Tolerance
-from yolo_postopt.evaluation.capture import BASELINE_SOURCES
+from yolo_postopt.evaluation.capture import BASELINE_VIEW_INDICES
 from yolo_postopt.evaluation.matching import Matches, match_detections
 from yolo_postopt.evaluation.protocols.tasks import BoxProtocol
 from yolo_postopt.evaluation.replay import Evaluation, Replay
@@ -33,12 +33,12 @@ from yolo_postopt.graph.spec import raise_low_scores
 from yolo_postopt.inference.decoding import unpack_rows
 from yolo_postopt.inference.plan import Mode
 from yolo_postopt.integrations.ultralytics.export.check import convert_results
+from yolo_postopt.objectives.definitions import create_objective
 from yolo_postopt.sources.model import ModelSource
 from yolo_postopt.structures.detections import Detections
 from yolo_postopt.structures.image_transform import create_letterbox
 from yolo_postopt.structures.model_spec import DEFAULT_CONF, InputSpec
 from yolo_postopt.study.config import TuningConfig
-from yolo_postopt.objectives.definitions import create_objective
 from yolo_postopt.study.summary import summarize_evaluation
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -161,7 +161,7 @@ class Case:
                 for path in (exported_path, stock_path)
             )
         plain_capture, view_space = self.source.load_capture()
-        baseline = score(Replay(plain_capture, BASELINE_SOURCES).evaluate(view_space.create_baseline()))
+        baseline = score(Replay(plain_capture, BASELINE_VIEW_INDICES).evaluate(view_space.create_baseline()))
         gains = zip(score(Replay(capture).evaluate(self.recipe)) - baseline, exported - stock, strict=True)
         steps = " ".join(step.name for step in self.recipe.steps) + f", pad={self.recipe.input.pad}"
         return [name, *cells], [name, steps, *(f"{study:+.2f} / {export:+.2f}" for study, export in gains)]

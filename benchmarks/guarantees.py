@@ -21,11 +21,11 @@ from common import (
 from priors import exclude_from_prior
 from safety import COPY_COUNT, SCENE_COUNT, write_copies
 
-from yolo_postopt.evaluation.capture import BASELINE_SOURCES
+from yolo_postopt.evaluation.capture import BASELINE_VIEW_INDICES
 from yolo_postopt.evaluation.metrics.counts import ConfusionCounts
+from yolo_postopt.evaluation.metrics.resampled import ResampledMetrics
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
-from yolo_postopt.evaluation.metrics.resampled import Scores
 from yolo_postopt.inference.plan import Mode
 from yolo_postopt.sources.model import ModelSource
 from yolo_postopt.study.config import TuningConfig
@@ -49,7 +49,7 @@ def get_box_precision(metrics):
 
 def list_cases(capture, baseline, ratio=1.0):
     """Return options by name. The targets are `ratio` times what stock NMS reaches, rounded down to 0.05."""
-    matches = Replay(capture, BASELINE_SOURCES).evaluate(baseline).thresholded_matches
+    matches = Replay(capture, BASELINE_VIEW_INDICES).evaluate(baseline).thresholded_matches
     counts = ConfusionCounts.from_matches(matches, ResamplingWeights.from_capture(capture))
     metrics, class_recalls = counts.compute_metrics(), counts.compute_class_metrics()["recall"][0]
 
@@ -74,7 +74,7 @@ def list_cases(capture, baseline, ratio=1.0):
 
 def compute_hindsight_value(recipe, capture, constraint):
     """Return the best value of the other metric under one threshold that meets the constraint on `capture` itself."""
-    matches = Replay(capture, BASELINE_SOURCES).match(recipe, Mode.PREDICT_CURVE).select_thresholdable()
+    matches = Replay(capture, BASELINE_VIEW_INDICES).match(recipe, Mode.PREDICT_CURVE).select_thresholdable()
     classes = capture.counted_ground_truth.classes
     if constraint.class_id is not None:
         matches, classes = matches.take(matches.classes == constraint.class_id), classes[classes == constraint.class_id]
@@ -85,7 +85,7 @@ def compute_hindsight_value(recipe, capture, constraint):
 
 
 def are_constraints_reached(outcome, holdout):
-    matches = Replay(holdout, outcome.sources).evaluate(outcome.recipe).thresholded_matches
+    matches = Replay(holdout, outcome.view_indices).evaluate(outcome.recipe).thresholded_matches
     resamples = ResamplingWeights.from_capture(holdout)
     results = outcome.objective.constraints.test_on_new_images(matches, resamples, holdout.names)
     return all(result.is_reached for result in results)
@@ -96,7 +96,7 @@ def run_case(tuning, view_space, holdout, options):
     outcome = run_study(tuning, view_space, TuningConfig(trials=TRIAL_COUNT, **options))
     if outcome.results.verdict == "infeasible":
         return None
-    matches = Replay(holdout, outcome.sources).evaluate(outcome.recipe).thresholded_matches
+    matches = Replay(holdout, outcome.view_indices).evaluate(outcome.recipe).thresholded_matches
     resamples, constraints = ResamplingWeights.from_capture(holdout), outcome.objective.constraints
     holds = are_constraints_reached(outcome, holdout)
     first = constraints.items[0]
@@ -139,7 +139,7 @@ def measure_default_studies(dataset_name):
     for (tuning, holdout), name in zip(generate_splits(capture, SPLIT_COUNT), cycle(cases)):
         outcome = run_study(tuning, view_space, TuningConfig(**cases[name]))
         expected = outcome.results.expected["objective"]
-        actual = compute_metrics(outcome.recipe, holdout, outcome.sources, outcome.objective)["objective"]
+        actual = compute_metrics(outcome.recipe, holdout, outcome.view_indices, outcome.objective)["objective"]
         is_met = outcome.results.verdict != "infeasible"
         records[name].append(
             (
@@ -180,8 +180,8 @@ def measure_class_intervals(dataset_name):
     records = {name: [] for name in ("recall", "precision", "f1", "map")}
     for run in run_holdout_studies(capture, view_space, CLASS_SPLIT_COUNT, trials=TRIAL_COUNT):
         resamples = ResamplingWeights.from_capture(run.holdout)
-        evaluation = Replay(run.holdout, run.outcome.sources).evaluate(run.outcome.recipe)
-        metrics = Scores(evaluation, resamples).compute_class_metrics()
+        evaluation = Replay(run.holdout, run.outcome.view_indices).evaluate(run.outcome.recipe)
+        metrics = ResampledMetrics(evaluation, resamples).compute_class_metrics()
         for row, name in product(run.outcome.results.classes, records):
             if min(row.ground_truth_count, resamples.ground_truth_counts[0, row.id]) >= 10:
                 estimate, actual = row.expected[name], metrics[name][0, row.id]

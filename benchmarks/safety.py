@@ -16,7 +16,7 @@ from common import capture_dataset, evaluate_on_holdout, generate_splits, locate
 from priors import exclude_from_prior
 from ultralytics.data.utils import img2label_paths
 
-from yolo_postopt.evaluation.capture import BASELINE_SOURCES
+from yolo_postopt.evaluation.capture import BASELINE_VIEW_INDICES
 from yolo_postopt.evaluation.metrics.counts import ConfusionCounts
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
@@ -44,7 +44,7 @@ def limit_class(capture, class_id, box_count):
 
 
 def compute_class_recall(recipe, capture, class_id):
-    matches = Replay(capture, BASELINE_SOURCES).evaluate(recipe).thresholded_matches
+    matches = Replay(capture, BASELINE_VIEW_INDICES).evaluate(recipe).thresholded_matches
     counts = ConfusionCounts.from_matches(matches, ResamplingWeights.from_capture(capture))
     return counts.compute_class_metrics()["recall"][0, class_id]
 

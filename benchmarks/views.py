@@ -17,9 +17,9 @@ from ultralytics import YOLO
 
 import yolo_postopt
 from yolo_postopt import Detections, Recipe
-from yolo_postopt.evaluation.metrics.average_precision import compute_map
-from yolo_postopt.evaluation.capture import BASELINE_SOURCES, Capture
+from yolo_postopt.evaluation.capture import BASELINE_VIEW_INDICES, Capture
 from yolo_postopt.evaluation.matching import Matches, is_set_at_match_iou, match_detections
+from yolo_postopt.evaluation.metrics.average_precision import compute_map
 from yolo_postopt.evaluation.protocols.overlaps import find_box_overlaps
 from yolo_postopt.evaluation.protocols.tasks import BoxProtocol
 from yolo_postopt.evaluation.resampling import ResamplingWeights
@@ -45,7 +45,7 @@ def compute_map_percent(detections, capture):
 
 def run_recipe(recipe, capture, sources, mode=Mode.VAL):
     """Return the unthresholded detections of `recipe`, whose views are these `sources` of the capture."""
-    return run_plan(capture.compile(recipe, mode), capture.select_sources(sources).candidates)
+    return run_plan(capture.compile(recipe, mode), capture.select_views(sources).candidates)
 
 
 def count_false_negatives(recipe, capture, sources, min_precision):
@@ -83,10 +83,10 @@ def measure_passes():
         false_negative_counts, time_ratios = [], []
         for outcome, holdout, baseline, _ in runs:
             false_negative_counts.append(
-                count_false_negatives(NMS_RECIPE, holdout, BASELINE_SOURCES, baseline["precision"] - 1e-9)
-                + count_false_negatives(outcome.recipe, holdout, outcome.sources, baseline["precision"])
+                count_false_negatives(NMS_RECIPE, holdout, BASELINE_VIEW_INDICES, baseline["precision"] - 1e-9)
+                + count_false_negatives(outcome.recipe, holdout, outcome.view_indices, baseline["precision"])
             )
-            forward_milliseconds = sum(view_space.forward_milliseconds[source] for source in outcome.sources)
+            forward_milliseconds = sum(view_space.forward_milliseconds[source] for source in outcome.view_indices)
             time_ratios.append(outcome.results.milliseconds.tuned / forward_milliseconds)
         mean_counts = np.mean(false_negative_counts, axis=0)
         print_table(
@@ -128,7 +128,7 @@ def measure_ensembles():
     rows = []
     for model_count in (2, 3):
         subspace = replace(
-            view_space, eligible_sources=view_space.eligible_sources[:model_count], max_passes=model_count
+            view_space, eligible_view_indices=view_space.eligible_view_indices[:model_count], max_passes=model_count
         )
         runs = run_holdout_studies(capture, subspace, SPLIT_COUNT, trials=TRIAL_COUNT)
         ensemble_map = 100 * np.mean([run.tuned["map"] for run in runs])

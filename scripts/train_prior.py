@@ -128,8 +128,8 @@ def generate_dataset_samples(dataset_name: str, image_count: int, rng: np.random
     capture = capture_dataset(dataset_name, ["val"], passes=max(VIEW_COUNTS))[0]
     for steps, fraction in MULTI_VIEW_STEPS:
         for images in np.array_split(rng.permutation(len(capture)), VIEW_SET_COUNT):
-            sources = rng.choice(capture.candidates.source_count, rng.choice(VIEW_COUNTS), replace=False).tolist()
-            sample = capture.select_images(np.sort(images)).select_sources(sources)
+            sources = rng.choice(capture.candidates.view_count, rng.choice(VIEW_COUNTS), replace=False).tolist()
+            sample = capture.select_images(np.sort(images)).select_views(sources)
             yield Sample(sample, steps, fraction * image_count / len(capture))
 
 
@@ -138,8 +138,8 @@ def collect_examples(samples: Sequence[Sample], label_counts: np.ndarray, size_f
     parts = []
     first_image = 0
     for capture, steps, weight in samples:
-        plan = capture.compile(Recipe(steps=steps, views=[{}] * capture.candidates.source_count), Mode.VAL)
-        boxes = select_boxes(run_steps(plan, capture.candidates), capture.candidates, plan.source_weights, size_frame)
+        plan = capture.compile(Recipe(steps=steps, views=[{}] * capture.candidates.view_count), Mode.VAL)
+        boxes = select_boxes(run_steps(plan, capture.candidates), capture.candidates, plan.view_weights, size_frame)
         examples = create_examples(*boxes, capture, first_image)
         parts.append(examples._replace(weights=examples.weights * np.float32(weight)))
         first_image += len(capture)

@@ -1,6 +1,9 @@
 """Tuned post-processing for Ultralytics YOLO."""
 
+import os
 from importlib import import_module
+
+from yolo_postopt.recipe.uris import DOWNLOADERS
 
 TYPE_CHECKING = False  # importing `typing` would slow down the start of `yolo`
 if TYPE_CHECKING:
@@ -27,6 +30,15 @@ _MODULES = {
     "register": "plugin", "tune_callback": "plugin", "predictor": "plugin", "validator": "plugin",
     "Check": "checking", "check": "checking",
 }  # fmt: skip
+
+
+def _download_from_mlflow(uri: str) -> os.PathLike[str]:
+    from yolo_postopt.integrations.mlflow.downloads import download_recipe
+
+    return download_recipe(uri)
+
+
+DOWNLOADERS.update(dict.fromkeys(("runs:/", "models:/"), _download_from_mlflow))
 
 
 def __getattr__(name: str) -> object:

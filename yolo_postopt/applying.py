@@ -3,13 +3,13 @@
 from contextlib import nullcontext
 from pathlib import Path
 
-from yolo_postopt.sources.coco_files import CocoFiles
-from yolo_postopt.sources.label_checks import validate_box_format
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.plan import Mode, compile_recipe
 from yolo_postopt.options import ApplyOptions
 from yolo_postopt.recipe.guarantee import validate_deployable, warn_about_void_guarantee
+from yolo_postopt.sources.coco_files import CocoFiles
+from yolo_postopt.sources.label_checks import validate_box_format
 from yolo_postopt.structures.model_spec import NO_MIN_SCORE
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import create_output_directory, write_atomically

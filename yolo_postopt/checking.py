@@ -4,18 +4,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from yolo_postopt.checks.acceptance import check_acceptance
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.integrations.mlflow.runs import log_check
 from yolo_postopt.integrations.ultralytics.settings import is_mlflow_enabled
+from yolo_postopt.objectives.definitions import create_objective
+from yolo_postopt.objectives.outcome import Outcome
 from yolo_postopt.options import CheckOptions
 from yolo_postopt.recipe.counting import CountingRules
 from yolo_postopt.report.acceptance import format_acceptance
 from yolo_postopt.report.drift import format_drift
 from yolo_postopt.report.writers import write_json
-from yolo_postopt.checks.acceptance import check_acceptance
-from yolo_postopt.objectives.definitions import create_objective
-from yolo_postopt.objectives.outcome import Outcome
 from yolo_postopt.study.results import RESULTS_VERSION
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import create_output_directory

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any
 
-from yolo_postopt.utils.argv import join_words, parse_word
+from yolo_postopt.utils.argv import join_arguments, parse_argument
 from yolo_postopt.utils.errors import PostoptError, create_unknown_name_error
 from yolo_postopt.utils.redaction import redact_credentials
 
@@ -84,12 +84,12 @@ def _run_yolo(words: list[str]) -> int:
     from yolo_postopt.options import StudyOptions
 
     keywords = {"postprocess", "static", *plugin.list_study_keywords()}
-    extra_words = [word for word in words if word.removeprefix("--").partition("=")[0].strip() in keywords]
-    if extra_words and {"benchmark", "mode=benchmark"} & set(words):
+    extra_argv = [word for word in words if word.removeprefix("--").partition("=")[0].strip() in keywords]
+    if extra_argv and {"benchmark", "mode=benchmark"} & set(words):
         raise PostoptError(f"postprocess= works with {', '.join(_YOLO_MODES)} only")
-    if extra_words and {"solutions", "inference"} <= set(words):
+    if extra_argv and {"solutions", "inference"} <= set(words):
         raise PostoptError("postprocess= cannot be used with `solutions inference`, which runs in another process")
-    extra_arguments = dict(map(parse_word, extra_words))
+    extra_arguments = dict(map(parse_argument, extra_argv))
     study_options = {key: value for key, value in extra_arguments.items() if key != "postprocess"}
     if "postprocess" in extra_arguments and {"export", "mode=export"} & set(words):
         study_options.pop("static", None)
@@ -104,9 +104,9 @@ def _run_yolo(words: list[str]) -> int:
     elif extra_arguments:
         Recipe.load(extra_arguments["postprocess"])
     plugin.register()
-    parsed = dict(parse_word(word) for word in words if word.partition("=")[2])
+    parsed = dict(parse_argument(word) for word in words if word.partition("=")[2])
     with _prepare_logging(extra_arguments) if is_logged else nullcontext():
-        return run_yolo([word for word in words if word not in extra_words], parsed, extra_arguments)
+        return run_yolo([word for word in words if word not in extra_argv], parsed, extra_arguments)
 
 
 def _dispatch(words: list[str]) -> int:
@@ -118,7 +118,7 @@ def _dispatch(words: list[str]) -> int:
     elif words[0] not in COMMAND_MODULES and any(word.removeprefix("mode=") in _YOLO_MODES for word in words):
         return _run_yolo(words)
     else:
-        return _run_command(words[0], dict(map(parse_word, words[1:])))
+        return _run_command(words[0], dict(map(parse_argument, words[1:])))
     return 0
 
 
@@ -126,7 +126,7 @@ def main(as_yolo: bool = False) -> int:
     """Run the command in `sys.argv`, with `as_yolo` as that of `yolo`, and return its exit status."""
     atexit.register(gc.freeze)  # or the interpreter would search all objects of torch for cycles before it exits
     try:
-        return (_run_yolo if as_yolo else _dispatch)(join_words(sys.argv[1:]))
+        return (_run_yolo if as_yolo else _dispatch)(join_arguments(sys.argv[1:]))
     except (PostoptError, OSError, SyntaxError) as error:  # Ultralytics raises SyntaxError for an unknown argument
         print(f"yolo-postopt: error: {redact_credentials(str(error).strip())}", file=sys.stderr)
         return getattr(error, "exit_status", 2)

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from yolo_postopt.checks.comparison import compare_recipes
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.integrations.mlflow.runs import log_comparison
 from yolo_postopt.integrations.ultralytics.settings import is_mlflow_enabled
+from yolo_postopt.objectives.definitions import create_objective
 from yolo_postopt.options import CompareOptions
 from yolo_postopt.recipe.counting import CountingRules
 from yolo_postopt.report.comparison import format_comparison
 from yolo_postopt.report.writers import write_json
-from yolo_postopt.checks.comparison import compare_recipes
-from yolo_postopt.objectives.definitions import create_objective
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import create_output_directory
 from yolo_postopt.utils.logging import LOGGER

@@ -10,12 +10,12 @@ from yolo_postopt.graph.joining import MIN_OPSET
 from yolo_postopt.graph.spec import GraphSpec
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.export_limits import STATIC_FORMAT, find_unsupported_part, parse_export_format
-from yolo_postopt.integrations.ultralytics.export import check as export_check
 from yolo_postopt.integrations.ultralytics.analytics import disable_analytics
 from yolo_postopt.integrations.ultralytics.arguments import validate_values
+from yolo_postopt.integrations.ultralytics.export import check as export_check
+from yolo_postopt.integrations.ultralytics.export.baseline import BaselinePredictor
 from yolo_postopt.integrations.ultralytics.export.exporter import run_exporter
 from yolo_postopt.integrations.ultralytics.model.origin import warn_about_other_weights
-from yolo_postopt.integrations.ultralytics.export.baseline import ReferencePredictor
 from yolo_postopt.structures.model_spec import DEFAULT_CONF
 from yolo_postopt.utils.errors import CheckError, PostoptError
 from yolo_postopt.utils.logging import LOGGER
@@ -51,7 +51,7 @@ def export_model(model: Any, recipe: Recipe, explicit: Mapping[str, Any]) -> str
     explicit["format"] = export_format
     warn_about_other_weights(recipe, model, model.model_name, data, arguments.split)
     with disable_analytics():
-        reference = ReferencePredictor(model, recipe, explicit, is_static=is_static)
+        reference = BaselinePredictor(model, recipe, explicit, is_static=is_static)
     files = export_check.list_check_files(data, arguments.split) if data else None
 
     client_arguments = reference.list_client_arguments()

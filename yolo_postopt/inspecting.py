@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from yolo_postopt.sources.label_files import read_label_file
 from yolo_postopt.evaluation.tracing import Trace
 from yolo_postopt.inference.decoding import decode_outputs
 from yolo_postopt.inference.plan import Mode, Plan, compile_recipe
@@ -18,6 +17,7 @@ from yolo_postopt.report.console import format_threshold_range
 from yolo_postopt.report.drawing import Panel, draw_panels
 from yolo_postopt.report.overlays import create_error_overlays, create_neutral_overlays, format_role_counts
 from yolo_postopt.report.writers import create_misses_row, write_misses
+from yolo_postopt.sources.label_files import read_label_file
 from yolo_postopt.structures.class_map import ClassMap
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import PathLike, create_output_directory, name_path_in_errors
@@ -25,10 +25,9 @@ from yolo_postopt.utils.logging import LOGGER
 from yolo_postopt.utils.options import accept_options
 
 with require_ultralytics():
-    from yolo_postopt.integrations.ultralytics.data import images
-    from yolo_postopt.integrations.ultralytics.model import loading
-    from yolo_postopt.integrations.ultralytics.model import origin
     from yolo_postopt.integrations.ultralytics.compatibility import get_box_protocol
+    from yolo_postopt.integrations.ultralytics.data import images
+    from yolo_postopt.integrations.ultralytics.model import loading, origin
     from yolo_postopt.integrations.ultralytics.model.runner import MultiViewRunner
 
 

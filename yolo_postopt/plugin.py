@@ -12,18 +12,16 @@ from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.logging import LOGGER
 
 with require_ultralytics():
-    from yolo_postopt.integrations.ultralytics.modes import calls
-    from yolo_postopt.integrations.ultralytics.plugin import command_line
-    from yolo_postopt.integrations.ultralytics.plugin import patching
-    from yolo_postopt.integrations.ultralytics.modes import training
     from yolo_postopt.integrations.ultralytics.arguments import is_ultralytics_argument, resolve_arguments
+    from yolo_postopt.integrations.ultralytics.model.origin import drop_origin, load_recipe
+    from yolo_postopt.integrations.ultralytics.modes import calls, training
     from yolo_postopt.integrations.ultralytics.modes.factories import (
         create_recipe_class,
         get_default_class,
         predictor,
         validator,
     )
-    from yolo_postopt.integrations.ultralytics.model.origin import drop_origin, load_recipe
+    from yolo_postopt.integrations.ultralytics.plugin import command_line, patching
 
 __all__ = ["list_study_keywords", "predictor", "register", "tune_callback", "validator"]
 
@@ -74,8 +72,8 @@ def _tune_after_training(options: Mapping[str, Any], trainer: Any) -> None:
 
 def _validate_study_classes(options: Mapping[str, Any], trainer: Any) -> None:
     """Reject an unknown class in the study's options before the training, and not after it."""
-    from yolo_postopt.options import StudyOptions
     from yolo_postopt.objectives.definitions import create_objective
+    from yolo_postopt.options import StudyOptions
 
     create_objective(StudyOptions.parse(options), tuple(map(str, trainer.data["names"].values())))
 

@@ -12,13 +12,13 @@ from yolo_postopt.integrations.mlflow.runs import get_library_versions
 from yolo_postopt.integrations.mlflow.studies import SavedStudy
 from yolo_postopt.integrations.ultralytics.settings import is_mlflow_enabled
 from yolo_postopt.integrations.ultralytics.versions import require_ultralytics
+from yolo_postopt.objectives.definitions import create_objective
 from yolo_postopt.options import StudyLoggingOptions, TuneOptions
 from yolo_postopt.report.console import format_study
 from yolo_postopt.report.progress import TrialProgress
 from yolo_postopt.report.writers import write_study_files
 from yolo_postopt.sources.base import CaptureSource
 from yolo_postopt.sources.coco import CocoResultsSource
-from yolo_postopt.objectives.definitions import create_objective
 from yolo_postopt.study.runner import StudyOutcome, run_study
 from yolo_postopt.study.search.storage import get_stored_settings, open_optuna_study
 from yolo_postopt.study.summary import summarize_trial

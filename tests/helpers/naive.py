@@ -139,9 +139,9 @@ def compute_average_precision(is_true_positive, ground_truth_count, integration)
     return np.mean((samples[1:] + samples[:-1]) / 2)
 
 
-def measure_neighborhoods(kept, raw, source_weights):
+def measure_neighborhoods(kept, raw, view_weights):
     """Return per kept box the values of `Neighborhood` by name."""
-    weights = source_weights[raw.source]
+    weights = view_weights[raw.view_index]
     results, votes = [], raw.scores * weights
     for row, box in enumerate(kept.boxes.astype(float)):
         sides, members = box[2:] - box[:2], np.flatnonzero(raw.classes == kept.classes[row])
@@ -157,7 +157,7 @@ def measure_neighborhoods(kept, raw, source_weights):
             "class_log_width": squares @ log_sides[:, 0],
             "class_log_height": squares @ log_sides[:, 1],
             "image_max": raw.scores.max(),
-            "concentration": sum(source_weights**2),
+            "concentration": sum(view_weights**2),
             "count_4": weights[members] @ closeness**4,
         }
         for power in (1, 2, 4, 8):
@@ -168,9 +168,10 @@ def measure_neighborhoods(kept, raw, source_weights):
         for power in (1, 4):
             values_by_member = raw.scores[members] * closeness**power
             best = [
-                values_by_member[raw.source[members] == source].max(initial=0) for source in range(len(source_weights))
+                values_by_member[raw.view_index[members] == view_index].max(initial=0)
+                for view_index in range(len(view_weights))
             ]
-            values[f"agreement_{power}"] = (source_weights @ best + 1e-4) / (max(best) + 1e-4)
+            values[f"agreement_{power}"] = (view_weights @ best + 1e-4) / (max(best) + 1e-4)
         better = [other for other in range(row) if kept.classes[other] == kept.classes[row]]
         scores, others = kept.scores[better], kept.boxes[better]
         ious = np.array([compute_overlap(box, other) for other in others])
@@ -178,9 +179,9 @@ def measure_neighborhoods(kept, raw, source_weights):
         values |= {
             "rank": len(better),
             "max_iou": max(ious, default=0),
-            "shadow_2": max(scores * ious**2, default=0),
-            "shadow_4": max(scores * ious**4, default=0),
-            "shadow_sum": sum(scores * ious**2),
+            "overlap_score_2": max(scores * ious**2, default=0),
+            "overlap_score_4": max(scores * ious**4, default=0),
+            "overlap_score_sum": sum(scores * ious**2),
             "inside": max(scores * (intersections / sides.prod()) ** 2, default=0),
             "outside": max(scores * (intersections / (others[:, 2:] - others[:, :2]).prod(axis=1)) ** 2, default=0),
         }

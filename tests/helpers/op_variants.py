@@ -17,7 +17,7 @@ from yolo_postopt.ops.validation import validate_detections
 OPERATIONS = [(inter_class, "apply_inter_class_nms"), (fusion, "apply_wbf")]
 
 
-def fuse_single_source(boxes, scores, classes, **options):
+def fuse_single_view(boxes, scores, classes, **options):
     return ops.wbf([boxes], [scores], [classes], score="weighted", **options)
 
 
@@ -34,7 +34,7 @@ IMPLEMENTATIONS = {
         for f in (ops.inter_class_nms, naive.inter_class_nms)
     ),
     "winner-floor": tuple(partial(f, iou=0.5, winner_floor=0.3) for f in (ops.inter_class_nms, naive.inter_class_nms)),
-    "wbf": (fuse_single_source, naive.wbf),
+    "wbf": (fuse_single_view, naive.wbf),
 }
 
 

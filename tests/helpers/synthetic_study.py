@@ -2,12 +2,12 @@
 
 from helpers.scenes import create_noisy_capture
 from yolo_postopt import Recipe
-from yolo_postopt.evaluation.capture import BASELINE_SOURCES
+from yolo_postopt.evaluation.capture import BASELINE_VIEW_INDICES
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.runner import run_study
-from yolo_postopt.study.summary import summarize_evaluation
 from yolo_postopt.study.search.view_space import ViewSearchSpace
+from yolo_postopt.study.summary import summarize_evaluation
 
 TUNING_CAPTURE, TEST_CAPTURE = create_noisy_capture(0, 120), create_noisy_capture(1, 200)
 
@@ -21,4 +21,4 @@ def run_synthetic_study(capture=TUNING_CAPTURE, holdout=None, on_trial=lambda tr
 
 def compute_metrics(recipe, capture, objective):
     """Return the metrics of `recipe` on `capture`, under their keys in `results.json`."""
-    return summarize_evaluation(Replay(capture, BASELINE_SOURCES).evaluate(recipe), capture, objective).to_dict()
+    return summarize_evaluation(Replay(capture, BASELINE_VIEW_INDICES).evaluate(recipe), capture, objective).to_dict()

@@ -6,8 +6,8 @@ from pathlib import Path
 from helpers.scenes import create_noisy_capture
 
 import yolo_postopt
-from yolo_postopt.sources import cache
 from yolo_postopt.evaluation.storage import save_capture
+from yolo_postopt.sources import cache
 
 FAST_OPTIONS = {"split": "test", "trials": 2, "plots": False, "pad": 0}
 

@@ -15,9 +15,9 @@ from ultralytics import YOLO
 
 from yolo_postopt import PostoptError, Recipe, apply, tune
 from yolo_postopt.evaluation.metrics.average_precision import compute_map
-from yolo_postopt.sources.coco_files import CocoFiles
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
+from yolo_postopt.sources.coco_files import CocoFiles
 from yolo_postopt.structures.class_map import MAX_CLASS_NAMES
 
 FAST_OPTIONS = {"trials": 3, "plots": False, "mlflow": False}

@@ -11,11 +11,11 @@ from PIL import Image
 from ultralytics import YOLO
 
 from yolo_postopt import PostoptError, Recipe
-from yolo_postopt.sources.label_files import read_label_file
 from yolo_postopt.evaluation.tracing import Trace
 from yolo_postopt.inference.plan import Mode, compile_recipe
 from yolo_postopt.inspecting import inspect
 from yolo_postopt.report.overlays import compute_corners
+from yolo_postopt.sources.label_files import read_label_file
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.model_spec import ModelSpec
 

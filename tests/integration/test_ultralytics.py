@@ -20,8 +20,8 @@ from ultralytics.utils.ops import xywh2xyxy, xyxy2ltwh
 
 import yolo_postopt
 from yolo_postopt import PostoptError, Recipe
-from yolo_postopt.integrations.ultralytics.model.adapter import ModelAdapter, drop_low_confidence_anchors
 from yolo_postopt.integrations.ultralytics.compatibility import IS_LEGACY
+from yolo_postopt.integrations.ultralytics.model.adapter import ModelAdapter, drop_low_confidence_anchors
 from yolo_postopt.integrations.ultralytics.model.runner import wrap_raw_output
 from yolo_postopt.recipe.presets import list_presets
 

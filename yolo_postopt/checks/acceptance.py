@@ -8,23 +8,23 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
+from yolo_postopt.checks.comparison import CapturedRecipe
 from yolo_postopt.evaluation.groups import ensure_group_count
 from yolo_postopt.evaluation.metrics.image_counts import ImageCounts
+from yolo_postopt.evaluation.metrics.resampled import ResampledMetrics
 from yolo_postopt.evaluation.replay import Evaluation, Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
-from yolo_postopt.evaluation.metrics.resampled import Scores
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.inference.deployment import Recipe
+from yolo_postopt.objectives.constraints import CONSTRAINT_OPTIONS
+from yolo_postopt.objectives.definitions import Objective, create_objective
+from yolo_postopt.objectives.names import describe_objective, format_objective, get_builtin_name
+from yolo_postopt.objectives.outcome import Outcome
 from yolo_postopt.recipe.counting import DEFAULT_MATCH_IOU
 from yolo_postopt.recipe.origin import ClassExpectation, Origin
-from yolo_postopt.structures.class_map import ClassMap
-from yolo_postopt.checks.comparison import CapturedRecipe
-from yolo_postopt.study.config import ObjectiveOptions
-from yolo_postopt.objectives.constraints import CONSTRAINT_OPTIONS
 from yolo_postopt.report.guarantee import describe_measurements, explain_undecided, format_constraint_name
-from yolo_postopt.objectives.names import describe_objective, format_objective, get_builtin_name
-from yolo_postopt.objectives.definitions import Objective, create_objective
-from yolo_postopt.objectives.outcome import Outcome
+from yolo_postopt.structures.class_map import ClassMap
+from yolo_postopt.study.config import ObjectiveOptions
 from yolo_postopt.study.results import AcceptanceResult, ConstraintResult
 from yolo_postopt.study.summary import summarize_classes, summarize_evaluation
 
@@ -54,7 +54,7 @@ class _RegressionTests:
     """`tuned` and `reference` are the recipe and Ultralytics' NMS on the same images."""
 
     def __init__(self, tuned: Evaluation, reference: Evaluation, resamples: ResamplingWeights, record: Origin) -> None:
-        self._tuned, self._reference = Scores(tuned, resamples), Scores(reference, resamples)
+        self._tuned, self._reference = ResampledMetrics(tuned, resamples), ResampledMetrics(reference, resamples)
         self._image_counts = ImageCounts.from_matches(tuned.thresholded_matches, resamples)
         self._resamples, self._record = resamples, record
 
@@ -173,8 +173,8 @@ def check_acceptance(
     objective = create_objective(options, names, capture.counted_ground_truth.classes)
     resamples = ResamplingWeights.from_bootstrap(capture, seed, includes_original=True)
     stock = _replace_thresholds(baseline.recipe, origin.stock_conf, names) if origin and origin.stock_conf else None
-    evaluation = Replay(capture, tuned.sources).evaluate(tuned.recipe)
-    reference = Replay(capture, baseline.sources).evaluate(stock or baseline.recipe)
+    evaluation = Replay(capture, tuned.view_indices).evaluate(tuned.recipe)
+    reference = Replay(capture, baseline.view_indices).evaluate(stock or baseline.recipe)
     constraints, reference_constraints = (
         objective.constraints.test_on_new_images(item.thresholded_matches, resamples, names)
         for item in (evaluation, reference)

@@ -8,14 +8,14 @@ import numpy as np
 
 from yolo_postopt.evaluation.capture import Capture
 from yolo_postopt.evaluation.groups import ensure_group_count
+from yolo_postopt.evaluation.metrics.resampled import ResampledMetrics
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import Estimate, ResamplingWeights
-from yolo_postopt.evaluation.metrics.resampled import Scores
 from yolo_postopt.inference.deployment import Recipe
+from yolo_postopt.objectives.definitions import create_objective
 from yolo_postopt.recipe.schema import RecipeConfig
 from yolo_postopt.recipe.views import View
 from yolo_postopt.study.config import ObjectiveOptions
-from yolo_postopt.objectives.definitions import create_objective
 from yolo_postopt.study.results import ComparisonRow
 from yolo_postopt.study.selection import ESTIMATED_METRICS
 from yolo_postopt.utils.errors import PostoptError
@@ -28,19 +28,19 @@ class CapturedRecipe(NamedTuple):
 
     recipe: Recipe
     capture: Capture
-    sources: tuple[int, ...]
+    view_indices: tuple[int, ...]
     forward_milliseconds: float = 0.0
 
 
 def merge_views(recipes: Sequence[RecipeConfig]) -> tuple[list[View], list[tuple[int, ...]]]:
     """Return the views to capture, shared where recipes have them in common, and each recipe's sources among them."""
     indices: dict[tuple[View, int], int] = {}
-    sources = []
+    view_indices = []
     for recipe in recipes:
         views = [view.model_copy(update={"weight": 1.0, "pad": view.pad or None}) for view in recipe.resolve_views()]
         keys = [(view, views[:position].count(view)) for position, view in enumerate(views)]
-        sources.append(tuple(indices.setdefault(key, len(indices)) for key in keys))
-    return [view for view, _ in indices], sources
+        view_indices.append(tuple(indices.setdefault(key, len(indices)) for key in keys))
+    return [view for view, _ in indices], view_indices
 
 
 def compare_recipes(
@@ -59,9 +59,9 @@ def compare_recipes(
     rows, reference, class_reference = [], None, None
     for entry, (recipe_name, model_name) in zip(entries, names, strict=True):
         capture = replace(entry.capture.replace_match_iou(options.match_iou), groups=first.groups)
-        replay, resamples = Replay(capture, entry.sources), ResamplingWeights.from_capture(capture, weights)
+        replay, resamples = Replay(capture, entry.view_indices), ResamplingWeights.from_capture(capture, weights)
         evaluation = replay.evaluate(entry.recipe)
-        scores = Scores(evaluation, resamples)
+        scores = ResampledMetrics(evaluation, resamples)
         metrics, per_class = objective.summarize_scores(scores), scores.compute_class_metrics()
         reference, class_reference = reference or metrics, class_reference or per_class
         classes = [
@@ -88,7 +88,7 @@ def compare_recipes(
             ),
             "classes": classes,
             "milliseconds": replay.measure_milliseconds(entry.recipe),
-            "passes": len(entry.sources),
+            "passes": len(entry.view_indices),
             "forward_ms": entry.forward_milliseconds,
         }
         rows.append(ComparisonRow.model_validate({name: values[0] for name, values in metrics.items()} | fields))

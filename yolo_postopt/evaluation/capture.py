@@ -17,7 +17,7 @@ from yolo_postopt.structures.model_spec import ModelSpec
 
 # The mean of the precision envelope at 101 recalls, as in pycocotools, or the trapezoidal rule over them.
 ApIntegration = Literal["mean", "trapezoid"]
-BASELINE_SOURCES = (0,)  # source 0 of a study's capture is the main model, as Ultralytics' predict runs it
+BASELINE_VIEW_INDICES = (0,)  # source 0 of a study's capture is the main model, as Ultralytics' predict runs it
 
 
 @dataclass(frozen=True)
@@ -101,9 +101,9 @@ class Capture:
             memory_maps=(),
         )
 
-    def select_sources(self, sources: Sequence[int]) -> "Capture":
+    def select_views(self, view_indices: Sequence[int]) -> "Capture":
         """Return the capture with only these sources, which are renumbered in the order given."""
-        return replace(self, candidates=self.candidates.select_sources(sources), memory_maps=())
+        return replace(self, candidates=self.candidates.select_views(view_indices), memory_maps=())
 
     @staticmethod
     def concatenate(captures: Sequence["Capture"]) -> "Capture":

@@ -70,9 +70,9 @@ class ErrorAnalysis:
         return cls(detections, ground_truth, error_types, ~is_detected, has_candidate)
 
     @classmethod
-    def from_recipe(cls, recipe: RecipeConfig, capture: Capture, sources: tuple[int, ...]) -> "ErrorAnalysis":
+    def from_recipe(cls, recipe: RecipeConfig, capture: Capture, view_indices: tuple[int, ...]) -> "ErrorAnalysis":
         """Analyze what predict reports with `recipe`, whose views are these `sources` of the capture."""
-        capture = capture.select_sources(sources)
+        capture = capture.select_views(view_indices)
         return cls.from_detections(run_plan(capture.compile(recipe, Mode.PREDICT), capture.candidates), capture)
 
     def count_by_type(self) -> dict[str, int]:

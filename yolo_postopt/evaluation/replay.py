@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from yolo_postopt.evaluation.capture import BASELINE_SOURCES, Capture
+from yolo_postopt.evaluation.capture import BASELINE_VIEW_INDICES, Capture
 from yolo_postopt.evaluation.matching import Matches, match_detections
 from yolo_postopt.inference.plan import Mode, Plan
 from yolo_postopt.inference.postprocessor import run_plan, select_candidates
@@ -48,9 +48,9 @@ class Replay:
     """
 
     def __init__(
-        self, capture: Capture, sources: tuple[int, ...] = BASELINE_SOURCES, *, keeps_chunks: bool = False
+        self, capture: Capture, view_indices: tuple[int, ...] = BASELINE_VIEW_INDICES, *, keeps_chunks: bool = False
     ) -> None:
-        self.capture, self._sources = capture, sources
+        self.capture, self._sources = capture, view_indices
         offsets = capture.candidates.detections.offsets
         total = offsets[-1]
         chunk_count = max(total // _MAX_CHUNK_CANDIDATES + 1, min(CPU_COUNT, total // _MIN_CHUNK_CANDIDATES))
@@ -60,7 +60,7 @@ class Replay:
 
     def _load_chunk(self, image_range: tuple[int, int]) -> Chunk:
         capture = self.capture.select_images(np.arange(*image_range))
-        return Chunk(capture.select_sources(self._sources), image_range[0])
+        return Chunk(capture.select_views(self._sources), image_range[0])
 
     def map_chunks(self, function: Callable[[Chunk], _Result]) -> list[_Result]:
         if self._chunks is not None:

@@ -19,7 +19,7 @@ from yolo_postopt.structures.detections import Detections, compute_offsets
 from yolo_postopt.structures.model_spec import ModelSpec
 from yolo_postopt.utils.files import name_path_in_errors
 
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 TEMPORARY_PREFIX = ".partial-capture-"
 MARKER_FILES = ("capture.json", "label_counts")  # captures of every format have these
 _PROTOCOL_TYPES = {
@@ -65,8 +65,8 @@ def save_capture(batches: Iterable[Capture], directory: Path) -> None:
             "protocol": type(batch.protocol).__name__,
             "ap_integration": batch.ap_integration,
             "label_fingerprint": batch.label_fingerprint,
-            "source_count": batch.candidates.source_count,
-            "nms_free_sources": batch.candidates.nms_free_sources,
+            "view_count": batch.candidates.view_count,
+            "nms_free_views": batch.candidates.nms_free_views,
         }
         with name_path_in_errors(directory):
             text = json.dumps([metadata, _compute_checksum(metadata)])
@@ -118,7 +118,7 @@ def load_capture(directory: Path) -> Capture | None:
 
     detections = Detections(compute_offsets(arrays["candidate_counts"]), **get_section("candidates."))
     return Capture(
-        Candidates(detections, arrays["image_sizes"], metadata["source_count"], tuple(metadata["nms_free_sources"])),
+        Candidates(detections, arrays["image_sizes"], metadata["view_count"], tuple(metadata["nms_free_views"])),
         Detections(compute_offsets(arrays["label_counts"]), **get_section("ground_truth.")),
         ModelSpec(**metadata["model_spec"] | {"names": tuple(metadata["model_spec"]["names"])}),
         tuple(metadata["files"]),

@@ -47,14 +47,12 @@ class GraphPostprocessor(torch.nn.Module):
         spec, options, views = self.spec, self.spec.plan.candidate_filter, []
         is_nms_free, has_one_view = spec.output_spec.is_nms_free, len(spec.transforms) == 1
         outputs = [raw_output] if has_one_view else raw_output.split(self._anchor_counts, spec.output_spec.anchor_axis)
-        for (source, transform), values in zip(spec.transforms.items(), outputs, strict=True):
+        for (view_index, transform), values in zip(spec.transforms.items(), outputs, strict=True):
             view = decode_view(values, spec.output_spec, transform, options, is_static=spec.is_static)
-            views.append(view.replace(source=view.classes * 0 + source))
+            views.append(view.replace(view_index=view.classes * 0 + view_index))
         detections: Any = views[0] if has_one_view else PaddedDetections.merge(views).sort(options.max_count)
-        source_count = len(spec.plan.source_weights)
-        candidates = PaddedCandidates(
-            detections, np.empty((0, 2)), source_count, tuple(range(source_count * is_nms_free))
-        )
+        view_count = len(spec.plan.view_weights)
+        candidates = PaddedCandidates(detections, np.empty((0, 2)), view_count, tuple(range(view_count * is_nms_free)))
         candidates = candidates.replace_detections(detections)
         if options.is_applied_by_decoding:
             candidates.cache[options] = None

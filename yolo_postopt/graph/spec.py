@@ -49,8 +49,8 @@ class GraphSpec:
     def transforms(self) -> dict[int, ImageTransform]:
         """By source, the transform from the graph's input to that of the view. A view of weight 0 is not run."""
         return {
-            source: create_view_transform(view, scale_input_spec(view, self.input_spec))
-            for source, view in enumerate(map(CanvasView.from_view, self.recipe.resolve_views()))
+            view_index: create_view_transform(view, scale_input_spec(view, self.input_spec))
+            for view_index, view in enumerate(map(CanvasView.from_view, self.recipe.resolve_views()))
             if view.weight
         }
 

@@ -38,7 +38,7 @@ class ForwardOutput:
     """
 
     image: int
-    source: int
+    view_index: int
     spec: OutputSpec
     transform: ImageTransform
     values: np.ndarray = None  # type: ignore[assignment]
@@ -63,18 +63,20 @@ def decode_outputs(
     detections = detections.take(argsort_descending(detections.scores, detections.offsets), detections.offsets)
     detections.index = np.arange(len(detections))
     image_sizes = np.array([output.transform.image_region[2:] for output in first_outputs], np.float32)
-    candidates = Candidates(detections, image_sizes, outputs[-1].source + 1, _list_nms_free_sources(outputs))
+    candidates = Candidates(detections, image_sizes, outputs[-1].view_index + 1, _list_nms_free_views(outputs))
     if candidate_filter.is_applied_by_decoding:
         candidates.cache[candidate_filter] = None
     return candidates
 
 
-def _list_nms_free_sources(outputs: Sequence[ForwardOutput]) -> tuple[int, ...]:
+def _list_nms_free_views(outputs: Sequence[ForwardOutput]) -> tuple[int, ...]:
     """The passes of a tiled view repeat each other's boxes, whatever the network."""
-    if not (sources := {output.source for output in outputs if output.spec.is_nms_free}):
+    if not (view_indices := {output.view_index for output in outputs if output.spec.is_nms_free}):
         return ()
-    tiled = {new.source for old, new in pairwise(outputs) if (old.image, old.source) == (new.image, new.source)}
-    return tuple(sorted(sources - tiled))
+    tiled = {
+        new.view_index for old, new in pairwise(outputs) if (old.image, old.view_index) == (new.image, new.view_index)
+    }
+    return tuple(sorted(view_indices - tiled))
 
 
 def unpack_rows(rows: np.ndarray, spec: OutputSpec, transform: ImageTransform) -> Detections:
@@ -96,7 +98,7 @@ def _merge_passes(
     counts = list(map(len, per_pass))
     detections, bounds = Detections.concatenate(per_pass), list(accumulate(counts, initial=0))
     first_passes: dict[int, int] = {}
-    views = groupby(range(len(outputs)), lambda index: (outputs[index].image, outputs[index].source))
+    views = groupby(range(len(outputs)), lambda index: (outputs[index].image, outputs[index].view_index))
     for (image, _), (first, *tiles) in views:
         first_passes.setdefault(image, first)
         if tiles:
@@ -135,7 +137,7 @@ def _decode_output(output: ForwardOutput, candidate_filter: CandidateFilter, kee
         boxes = np.column_stack([boxes, np.nan_to_num(spec.get_extras(values, anchors)[:, -1], posinf=0, neginf=0)])
     detections = Detections(
         np.array([0, len(scores)]), boxes=output.transform.map_boxes_to_image(boxes), scores=scores, classes=classes,
-        is_top_class=is_top_class, anchor=anchors, source=np.array([output.source]).repeat(len(scores)),
+        is_top_class=is_top_class, anchor=anchors, view_index=np.array([output.view_index]).repeat(len(scores)),
     )  # fmt: skip
     if keeps_input_boxes:
         detections.fields["input_boxes"] = boxes

@@ -32,7 +32,7 @@ class CandidateFilter(NamedTuple):
     Attributes:
         min_score: Only scores above it.
         multi_label: If false, only the top class of each anchor.
-        excluded_sources: The sources of weight 0.
+        excluded_views: The sources of weight 0.
         classes: Only these class ids. Set for class-agnostic steps, where an excluded class must not suppress others.
         merges_classes: Whether the steps see all boxes as one class.
         max_count: Only this many per image, by descending score.
@@ -40,7 +40,7 @@ class CandidateFilter(NamedTuple):
 
     min_score: float
     multi_label: bool
-    excluded_sources: tuple[int, ...] = ()
+    excluded_views: tuple[int, ...] = ()
     classes: tuple[int, ...] | None = None
     merges_classes: bool = False
     max_count: int | None = None
@@ -66,7 +66,7 @@ class UntunedClasses(NamedTuple):
     """
 
     class_ids: tuple[int, ...]
-    source: int
+    view_index: int
     steps: tuple[PlanStep, ...]
     key: str
 
@@ -77,19 +77,19 @@ class Plan:
 
     Attributes:
         min_image_score: The boxes of an image whose best candidate does not score above it are *withheld*; 0 for none.
-        keeps_withheld: Whether those boxes are output with the field `is_withheld`, for mAP or for a tracker.
+        flags_withheld: Whether those boxes are output with the field `is_withheld`, for mAP or for a tracker.
         score_thresholds: A class table.
     """
 
     candidate_filter: CandidateFilter
-    source_weights: np.ndarray
+    view_weights: np.ndarray
     steps: tuple[PlanStep, ...]
     untuned_classes: UntunedClasses | None
     trust: TrustTables | None
     classes: tuple[int, ...] | None
     max_det: int
     min_image_score: float
-    keeps_withheld: bool
+    flags_withheld: bool
     score_thresholds: np.ndarray
     clips_boxes: bool
 
@@ -119,13 +119,13 @@ def compile_recipe(
         PostoptError: If the recipe does not match the model's classes, or its weights do not match its views.
     """
     config, class_map = recipe.input_config, _create_class_map(recipe, model_spec.names)
-    source_weights = _normalize_weights(recipe)
+    view_weights = _normalize_weights(recipe)
     # A tuned recipe keeps the value that it was measured with, whichever release of Ultralytics runs it.
     default_predict_iou = DEFAULT_IOU if recipe.is_tuned else model_spec.predict_iou
     predict_iou = default_predict_iou if config.predict_iou is None else config.predict_iou
     uses_val_defaults = mode is Mode.VAL and config.multi_label is None
     default_iou = DEFAULT_IOU if uses_val_defaults else predict_iou
-    context = CompileContext(class_map, source_weights, default_iou, config.get_size_frame())
+    context = CompileContext(class_map, view_weights, default_iou, config.get_size_frame())
 
     trust = recipe.trust.compile(class_map, recipe.fallback.conf, context.size_frame) if recipe.trust else None
 
@@ -147,8 +147,8 @@ def compile_recipe(
     if untuned_ids:
         untuned_steps = recipe.fallback.steps
         compiled_steps = _compile_steps(untuned_steps, replace(context, default_iou=predict_iou), min_output_score)
-        key = repr((untuned_steps, predict_iou, min_output_score, source_weights.tolist()))
-        untuned_classes = UntunedClasses(untuned_ids, _find_least_augmented_source(recipe), compiled_steps, key)
+        key = repr((untuned_steps, predict_iou, min_output_score, view_weights.tolist()))
+        untuned_classes = UntunedClasses(untuned_ids, _find_least_augmented_view(recipe), compiled_steps, key)
 
     # A step that compares boxes with the candidates is class-agnostic only if these are one class too.
     single_cls = config.single_cls or any(step.is_agnostic and step.reads_candidates for step in recipe.steps)
@@ -156,7 +156,7 @@ def compile_recipe(
     candidate_filter = CandidateFilter(
         min_score,
         multi_label=uses_val_defaults or bool(config.multi_label),
-        excluded_sources=tuple((source_weights == 0).nonzero()[0].tolist()),
+        excluded_views=tuple((view_weights == 0).nonzero()[0].tolist()),
         classes=classes if is_agnostic else None,
         merges_classes=single_cls,
         max_count=config.max_candidates,
@@ -165,14 +165,14 @@ def compile_recipe(
     has_one_conf = isinstance(conf, float | int)
     return Plan(
         candidate_filter=candidate_filter,
-        source_weights=source_weights,
+        view_weights=view_weights,
         trust=trust,
         steps=steps,
         untuned_classes=untuned_classes,
         classes=classes,
         max_det=max_det,
         min_image_score=min(recipe.image_conf or 0.0, min_threshold if has_one_conf else 1.0),
-        keeps_withheld=not has_one_conf and (conf is not None or mode in (Mode.VAL, Mode.PREDICT_CURVE)),
+        flags_withheld=not has_one_conf and (conf is not None or mode in (Mode.VAL, Mode.PREDICT_CURVE)),
         score_thresholds=thresholds,
         clips_boxes=model_spec.clips_boxes,
     )
@@ -196,7 +196,7 @@ def _normalize_weights(recipe: RecipeConfig) -> np.ndarray:
     return weights / weights.sum()
 
 
-def _find_least_augmented_source(recipe: RecipeConfig) -> int:
+def _find_least_augmented_view(recipe: RecipeConfig) -> int:
     """Return the index of the view that is closest to Ultralytics' single forward pass."""
     distances = [
         (not view.weight, bool(view.model), len(view.model_dump(exclude_defaults=True, exclude={"weight"})))

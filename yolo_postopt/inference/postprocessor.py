@@ -49,8 +49,8 @@ def _filter_candidates(options: CandidateFilter, candidates: Candidates) -> Cand
         mask = detections.scores > options.min_score
         if not options.multi_label:
             mask = mask & detections.is_top_class
-        if options.excluded_sources:
-            mask = mask & ~is_member(detections.source, options.excluded_sources)
+        if options.excluded_views:
+            mask = mask & ~is_member(detections.view_index, options.excluded_views)
         if options.classes is not None:
             mask = mask & is_member(detections.classes, options.classes)
         selected = detections.filter(mask)
@@ -103,7 +103,7 @@ def finalize_detections(
     if observer and top_detections is not detections:
         observer("max_det", top_detections)
     detections = _withhold_images(plan, top_detections, candidates) if plan.min_image_score else top_detections
-    if observer and not plan.keeps_withheld and detections is not top_detections:
+    if observer and not plan.flags_withheld and detections is not top_detections:
         observer("image_conf", detections)
     detections = detections.filter(_compare_scores(plan.score_thresholds, detections))
     if observer:
@@ -113,11 +113,11 @@ def finalize_detections(
 
 def _apply_trust(plan: Plan, tables: TrustTables, detections: Detections, candidates: Candidates) -> Detections:
     """While a study solves the thresholds, the scores stay, and the field `decision_scores` is added for them."""
-    trust = compute_trust(detections, candidates, plan.source_weights, tables)
+    trust = compute_trust(detections, candidates, plan.view_weights, tables)
     trust = discount_additions(detections, trust, tables)
     if tables.tuned_thresholds is not None:
         return replace_scores(detections.drop("prior_ratios"), fade_scores(detections, trust, tables))
-    if plan.keeps_withheld:
+    if plan.flags_withheld:
         detections = detections.replace(decision_scores=compute_decision_scores(detections, trust, tables))
     return detections.drop("prior_ratios")
 
@@ -126,9 +126,9 @@ def _withhold_images(plan: Plan, detections: Detections, candidates: Candidates)
     """Drop or flag the boxes of each image whose score is not above `plan.min_image_score`."""
     is_filtered = plan.candidate_filter.classes is not None  # the candidates then have the selected classes only
     classes = None if is_filtered else plan.classes
-    image_scores = compute_image_scores(detections, candidates.detections, plan.source_weights, classes)
+    image_scores = compute_image_scores(detections, candidates.detections, plan.view_weights, classes)
     is_reported = image_scores > plan.min_image_score
-    return detections.replace(is_withheld=~is_reported) if plan.keeps_withheld else detections.filter(is_reported)
+    return detections.replace(is_withheld=~is_reported) if plan.flags_withheld else detections.filter(is_reported)
 
 
 def _compare_scores(score_thresholds: np.ndarray, detections: Detections) -> np.ndarray:
@@ -157,12 +157,12 @@ def _split_untuned(plan: Plan, candidates: Candidates) -> tuple[Detections, Dete
     detections = candidates.detections
     if plan.untuned_classes is None:
         return detections, None
-    class_ids, source, steps, _ = plan.untuned_classes
+    class_ids, view_index, steps, _ = plan.untuned_classes
     min_score = steps[0].min_input_score or 0.0
-    if (key := (class_ids, source, min_score)) not in candidates.cache:
+    if (key := (class_ids, view_index, min_score)) not in candidates.cache:
         is_untuned, tuned, untuned = is_member(detections.classes, class_ids), detections, None
         if may_be_any(is_untuned):
-            mask = is_untuned & (detections.source == source)
+            mask = is_untuned & (detections.view_index == view_index)
             mask = mask & (detections.scores > min_score) if min_score else mask
             tuned, untuned = detections.filter(~is_untuned), detections.filter(mask) if may_be_any(mask) else None
         candidates.cache[key] = tuned, untuned
@@ -174,8 +174,8 @@ def _run_untuned_steps(plan: Plan, candidates: Candidates, stop: int | None) -> 
     detections = _split_untuned(plan, candidates)[1]
     if plan.untuned_classes is None or detections is None:
         return None
-    class_ids, source, steps, steps_key = plan.untuned_classes
-    if (key := (class_ids, source, steps_key, stop)) not in candidates.cache:
+    class_ids, view_index, steps, steps_key = plan.untuned_classes
+    if (key := (class_ids, view_index, steps_key, stop)) not in candidates.cache:
         detections = _limit_secondary_classes(detections)
         for step in steps[:stop]:
             detections = _apply_step(step, detections, candidates)

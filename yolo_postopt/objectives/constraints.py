@@ -6,15 +6,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from yolo_postopt.evaluation.metrics.image_counts import ImageCounts
 from yolo_postopt.evaluation.matching import Matches
+from yolo_postopt.evaluation.metrics.image_counts import ImageCounts
 from yolo_postopt.evaluation.metrics.proportions import Proportion, get_batch_significance
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.evaluation.statistics import STATISTICS
+from yolo_postopt.objectives.outcome import Outcome
 from yolo_postopt.recipe.origin import Level
 from yolo_postopt.structures.class_map import ClassMap
 from yolo_postopt.study.config import ObjectiveOptions
-from yolo_postopt.objectives.outcome import Outcome
 from yolo_postopt.study.results import ConstraintResult
 from yolo_postopt.utils.errors import PostoptError
 

@@ -8,20 +8,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from yolo_postopt.evaluation.capture import Capture
-from yolo_postopt.evaluation.metrics.counts import ClassCounts, ConfusionCounts, MetricArrays, compute_fbeta
 from yolo_postopt.evaluation.matching import Matches
+from yolo_postopt.evaluation.metrics.counts import ClassCounts, ConfusionCounts, MetricArrays, compute_fbeta
+from yolo_postopt.evaluation.metrics.resampled import ResampledMetrics
 from yolo_postopt.evaluation.replay import Evaluation
 from yolo_postopt.evaluation.resampling import ResamplingWeights
-from yolo_postopt.evaluation.metrics.resampled import Scores
 from yolo_postopt.evaluation.statistics import STATISTICS
-from yolo_postopt.structures.class_map import ClassMap, look_up_classes
-from yolo_postopt.structures.model_spec import DEFAULT_CONF
-from yolo_postopt.study.config import ObjectiveOptions
 from yolo_postopt.objectives.constrained_thresholds import ConstrainedSolver
 from yolo_postopt.objectives.constraints import ConstraintSet
 from yolo_postopt.objectives.names import COUNT_OBJECTIVES, get_objective_name
 from yolo_postopt.objectives.redundancy import limit_redundancy
-from yolo_postopt.objectives.support import ThresholdPrior
+from yolo_postopt.objectives.support import DefaultThresholds
 from yolo_postopt.objectives.thresholds import (
     compute_row_gains,
     rank_in_image_and_class,
@@ -29,6 +26,9 @@ from yolo_postopt.objectives.thresholds import (
     solve_counting_threshold,
     solve_image_threshold,
 )
+from yolo_postopt.structures.class_map import ClassMap, look_up_classes
+from yolo_postopt.structures.model_spec import DEFAULT_CONF
+from yolo_postopt.study.config import ObjectiveOptions
 from yolo_postopt.utils.errors import PostoptError
 
 # These prefer neither recall nor precision, so the default threshold suits them where labels are scarce.
@@ -59,12 +59,13 @@ class Objective:
         limits_redundancy: Whether thresholds rise until duplicates and double labels do not exceed the baseline's.
         is_image_level: Whether it counts the decisions per image, and not boxes.
         needs_background: Whether its only false positives are images without any object.
-        fades_thresholds: Whether its recipe has `trust`, so that thresholds apply only as far as labels cover a box.
+        interpolates_thresholds: Whether its recipe has `trust`, so that thresholds apply only as far as
+            labels cover a box.
         asks_for_recall: Whether it or a constraint may need boxes in images where the baseline reports none.
     """
 
     sign = 1
-    is_image_level = needs_background = fades_thresholds = asks_for_recall = False
+    is_image_level = needs_background = interpolates_thresholds = asks_for_recall = False
     constraints = ConstraintSet()
     _maximized_metric: str | None = None
 
@@ -111,7 +112,7 @@ class Objective:
         matches: Matches,
         resamples: ResamplingWeights,
         map_metrics: MetricArrays,
-        prior: ThresholdPrior,
+        prior: DefaultThresholds,
         hypothesis_count: int,
     ) -> ThresholdSolution:
         """Return each resample's thresholds, solved on that resample alone. The constraints take precedence."""
@@ -125,7 +126,7 @@ class Objective:
         return ThresholdSolution(thresholds, initial, shortfalls)
 
     def _solve_unconstrained(
-        self, matches: Matches, resamples: ResamplingWeights, map_metrics: MetricArrays, prior: ThresholdPrior
+        self, matches: Matches, resamples: ResamplingWeights, map_metrics: MetricArrays, prior: DefaultThresholds
     ) -> np.ndarray:
         def compute_weighted_fbeta(
             true_positives: np.ndarray, detections: np.ndarray, ground_truth: np.ndarray, classes: np.ndarray
@@ -141,9 +142,9 @@ class Objective:
 
     def compute_metrics(self, evaluation: Evaluation, resamples: ResamplingWeights) -> MetricArrays:
         """Return all metrics of `evaluation`, including `objective`."""
-        return self.summarize_scores(Scores(evaluation, resamples))
+        return self.summarize_scores(ResampledMetrics(evaluation, resamples))
 
-    def summarize_scores(self, scores: Scores) -> MetricArrays:
+    def summarize_scores(self, scores: ResampledMetrics) -> MetricArrays:
         metrics = scores.compute_metrics()
         return metrics | {"objective": self.compute_value(metrics, scores.counts)}
 
@@ -158,7 +159,7 @@ class ImageObjective(Objective):
         return np.mean([fbeta, *(metrics[name] for name in self._metric_names)], axis=0)
 
     def _solve_unconstrained(
-        self, matches: Matches, resamples: ResamplingWeights, map_metrics: MetricArrays, prior: ThresholdPrior
+        self, matches: Matches, resamples: ResamplingWeights, map_metrics: MetricArrays, prior: DefaultThresholds
     ) -> np.ndarray:
         def compute_value(
             positives: np.ndarray, detections: np.ndarray, totals: np.ndarray, _: np.ndarray
@@ -181,7 +182,7 @@ class TradeOffObjective(Objective):
         self.needs_background = is_image_level
 
     def _solve_unconstrained(
-        self, matches: Matches, resamples: ResamplingWeights, map_metrics: MetricArrays, prior: ThresholdPrior
+        self, matches: Matches, resamples: ResamplingWeights, map_metrics: MetricArrays, prior: DefaultThresholds
     ) -> np.ndarray:
         if self._is_shared:
             return prior.build_tables(np.full((len(resamples), 1), DEFAULT_CONF))
@@ -229,7 +230,7 @@ class CostObjective(Objective):
         return counts.class_decisions if self.is_image_level else counts
 
     def _solve_unconstrained(
-        self, matches: Matches, resamples: ResamplingWeights, map_metrics: MetricArrays, prior: ThresholdPrior
+        self, matches: Matches, resamples: ResamplingWeights, map_metrics: MetricArrays, prior: DefaultThresholds
     ) -> np.ndarray:
         # A box is worth reporting once its odds exceed the ratio of the two costs. Classes therefore share a threshold
         # on scores shifted by that ratio, which also suits a class with little ground truth.
@@ -257,7 +258,7 @@ class ImageCostObjective(CostObjective):
         return counts.decisions
 
     def _solve_unconstrained(
-        self, matches: Matches, resamples: ResamplingWeights, map_metrics: MetricArrays, prior: ThresholdPrior
+        self, matches: Matches, resamples: ResamplingWeights, map_metrics: MetricArrays, prior: DefaultThresholds
     ) -> np.ndarray:
         def compute_savings(true_positives: np.ndarray, detections: np.ndarray, *_: np.ndarray) -> np.ndarray:
             return true_positives * self._negative_costs - (detections - true_positives) * self._positive_costs
@@ -271,7 +272,7 @@ class CountObjective(Objective):
     sign = -1
 
     def _solve_unconstrained(
-        self, matches: Matches, resamples: ResamplingWeights, map_metrics: MetricArrays, prior: ThresholdPrior
+        self, matches: Matches, resamples: ResamplingWeights, map_metrics: MetricArrays, prior: DefaultThresholds
     ) -> np.ndarray:
         return solve_counting_threshold(matches, resamples, prior)
 
@@ -285,7 +286,7 @@ class ClassCountObjective(Objective):
         return counts.compute_class_count_errors().sum(axis=1)
 
     def _solve_unconstrained(
-        self, matches: Matches, resamples: ResamplingWeights, map_metrics: MetricArrays, prior: ThresholdPrior
+        self, matches: Matches, resamples: ResamplingWeights, map_metrics: MetricArrays, prior: DefaultThresholds
     ) -> np.ndarray:
         def compute_gains(rows: Matches, weights: np.ndarray) -> np.ndarray:
             ranks, object_counts = rank_in_image_and_class(rows, resamples)
@@ -309,7 +310,7 @@ class CustomObjective(Objective):
         return values
 
     def _solve_unconstrained(
-        self, matches: Matches, resamples: ResamplingWeights, map_metrics: MetricArrays, prior: ThresholdPrior
+        self, matches: Matches, resamples: ResamplingWeights, map_metrics: MetricArrays, prior: DefaultThresholds
     ) -> np.ndarray:
         tables = prior.build_tables(_CUSTOM_THRESHOLD_GRID[:, None])
         all_counts = (ConfusionCounts.from_matches(matches.apply_thresholds(table), resamples) for table in tables)
@@ -367,7 +368,7 @@ def create_objective(options: ObjectiveOptions, names: Sequence[str], labeled_cl
     objective = _create_unconstrained(options, names)
     objective.constraints = ConstraintSet.from_options(options, names, np.unique(labeled_classes).tolist())
     objective.asks_for_recall = _asks_for_recall(options, objective)
-    objective.fades_thresholds = options.objective in _NEUTRAL_OBJECTIVES and not (
+    objective.interpolates_thresholds = options.objective in _NEUTRAL_OBJECTIVES and not (
         objective.constraints or objective.is_image_level
     )
     return objective

@@ -6,12 +6,12 @@ import numpy as np
 
 from yolo_postopt.evaluation.matching import Matches
 from yolo_postopt.evaluation.resampling import ResamplingWeights
-from yolo_postopt.objectives.support import THRESHOLD_DECIMALS, ThresholdPrior
+from yolo_postopt.objectives.support import THRESHOLD_DECIMALS, DefaultThresholds
 from yolo_postopt.objectives.thresholds import compute_threshold_mask
 
 
 def _find_excess(
-    thresholds: np.ndarray, matches: Matches, resamples: ResamplingWeights, prior: ThresholdPrior
+    thresholds: np.ndarray, matches: Matches, resamples: ResamplingWeights, prior: DefaultThresholds
 ) -> Iterator[tuple[int, int, Matches]]:
     """Yield the type (0 for duplicates, 1 for double labels), the resample and the lowest-scoring excess rows.
 
@@ -29,7 +29,7 @@ def _find_excess(
 
 
 def count_excess_redundancy(
-    thresholds: np.ndarray, matches: Matches, resamples: ResamplingWeights, prior: ThresholdPrior
+    thresholds: np.ndarray, matches: Matches, resamples: ResamplingWeights, prior: DefaultThresholds
 ) -> np.ndarray:
     """Return `(2, resample_count)`: the number of duplicates and of double labels beyond the baseline's."""
     counts = np.zeros((2, len(resamples)))
@@ -39,7 +39,7 @@ def count_excess_redundancy(
 
 
 def limit_redundancy(
-    thresholds: np.ndarray, matches: Matches, resamples: ResamplingWeights, prior: ThresholdPrior
+    thresholds: np.ndarray, matches: Matches, resamples: ResamplingWeights, prior: DefaultThresholds
 ) -> np.ndarray:
     """Return `thresholds`, raised until there is no excess."""
     thresholds = thresholds.copy()

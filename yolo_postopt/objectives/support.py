@@ -6,8 +6,8 @@ from typing import Self
 import numpy as np
 
 from yolo_postopt.evaluation.capture import Capture
-from yolo_postopt.evaluation.metrics.counts import ConfusionCounts
 from yolo_postopt.evaluation.matching import Matches
+from yolo_postopt.evaluation.metrics.counts import ConfusionCounts
 from yolo_postopt.evaluation.resampling import ResamplingWeights, compute_shrinkage
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.structures.model_spec import DEFAULT_CONF
@@ -44,7 +44,7 @@ class ClassSupport:
 
 
 @dataclass(frozen=True)
-class ThresholdPrior:
+class DefaultThresholds:
     """What thresholds fall back on where ground truth is scarce. `baseline` is on the same resamples as they are.
 
     `untuned_conf` is the threshold of the untuned classes under the recipe whose thresholds are solved.

@@ -8,8 +8,8 @@ from scipy.special import expit, logit
 from yolo_postopt.evaluation.matching import Matches
 from yolo_postopt.evaluation.resampling import ResamplingWeights, compute_shrinkage
 from yolo_postopt.evaluation.statistics import STATISTICS
+from yolo_postopt.objectives.support import THRESHOLD_DECIMALS, DefaultThresholds
 from yolo_postopt.structures.model_spec import DEFAULT_CONF
-from yolo_postopt.objectives.support import THRESHOLD_DECIMALS, ThresholdPrior
 from yolo_postopt.utils.jit import kernel
 
 _MAX_THRESHOLD = 0.9999  # keeps logits finite
@@ -126,7 +126,7 @@ def compute_row_gains(
 
 
 def solve_image_threshold(
-    matches: Matches, resamples: ResamplingWeights, prior: ThresholdPrior, compute_value: ClassValue
+    matches: Matches, resamples: ResamplingWeights, prior: DefaultThresholds, compute_value: ClassValue
 ) -> np.ndarray:
     """Return the tables of one shared threshold that maximizes a value of the decision whether an image has a box."""
     matches, has_object = prior.fix_untuned_scores(matches), resamples.counts_per_image > 0
@@ -140,7 +140,7 @@ def solve_image_threshold(
 def solve_class_thresholds(
     matches: Matches,
     resamples: ResamplingWeights,
-    prior: ThresholdPrior,
+    prior: DefaultThresholds,
     compute_gains: Callable[[Matches, np.ndarray], np.ndarray],
     logit_offsets: np.ndarray | None = None,
 ) -> np.ndarray:
@@ -174,7 +174,7 @@ def solve_class_thresholds(
     return expit(logits).clip(STATISTICS.min_threshold).round(THRESHOLD_DECIMALS)
 
 
-def solve_counting_threshold(matches: Matches, resamples: ResamplingWeights, prior: ThresholdPrior) -> np.ndarray:
+def solve_counting_threshold(matches: Matches, resamples: ResamplingWeights, prior: DefaultThresholds) -> np.ndarray:
     """Return the tables of one shared threshold that minimizes the error of the box count per image."""
     matches = prior.fix_untuned_scores(matches)
     ranks = accumulate_by_key(np.ones((1, len(matches))), matches.images, resamples.image_count)

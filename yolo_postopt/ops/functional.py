@@ -199,25 +199,23 @@ def wbf(
         PostoptError: If a shape does not match, or a value is not finite or out of range.
     """
     validate_choice("score", score, _FUSED_SCORES)
-    source_count = len(boxes)
-    if len(scores) != source_count or (classes is not None and len(classes) != source_count):
+    view_count = len(boxes)
+    if len(scores) != view_count or (classes is not None and len(classes) != view_count):
         raise PostoptError("boxes, scores and classes must each have one entry per source")
-    if source_count == 0:
+    if view_count == 0:
         return validate_detections([], [], None)
-    weights = np.ones(source_count) if weights is None else convert_array(weights, np.dtype(float), "weights")
-    if weights.shape != (source_count,) or not (weights.min() >= 0 and 0 < weights.sum() < np.inf):
-        raise PostoptError(
-            f"weights must be {source_count} numbers, none below 0 and not all 0, got {weights.tolist()}"
-        )
-    sources = [
-        convert_arrays(boxes[source], scores[source], None if classes is None else classes[source])
-        for source in range(source_count)
+    weights = np.ones(view_count) if weights is None else convert_array(weights, np.dtype(float), "weights")
+    if weights.shape != (view_count,) or not (weights.min() >= 0 and 0 < weights.sum() < np.inf):
+        raise PostoptError(f"weights must be {view_count} numbers, none below 0 and not all 0, got {weights.tolist()}")
+    view_indices = [
+        convert_arrays(boxes[view_index], scores[view_index], None if classes is None else classes[view_index])
+        for view_index in range(view_count)
     ]
-    non_empty = [arrays for arrays in sources if len(arrays[0])] or sources[:1]
+    non_empty = [arrays for arrays in view_indices if len(arrays[0])] or view_indices[:1]
     if len({arrays[0].shape[1] for arrays in non_empty}) > 1:
         raise PostoptError("boxes must be all xyxy or all xywhr")
     detections = validate_detections(*(np.concatenate(column) for column in zip(*non_empty, strict=True)))
-    detections.fields["source"] = np.arange(source_count).repeat([len(arrays[0]) for arrays in sources])[
+    detections.fields["view_index"] = np.arange(view_count).repeat([len(arrays[0]) for arrays in view_indices])[
         detections.index
     ]
     iou_thresholds, min_score = build_iou_table(iou, fusion.DEFAULT_IOU), validate_fraction("floor", floor)

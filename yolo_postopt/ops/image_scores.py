@@ -6,19 +6,19 @@ from yolo_postopt.ops.dispatch import is_member, operation
 from yolo_postopt.structures.detections import Detections
 
 
-def score_images(candidates: Detections, source_weights: np.ndarray, classes: tuple[int, ...] | None) -> np.ndarray:
+def score_images(candidates: Detections, view_weights: np.ndarray, classes: tuple[int, ...] | None) -> np.ndarray:
     """Return per image the weighted mean, over the sources, of the score of their best candidate of `classes`."""
     if classes is not None:
         candidates = candidates.filter(is_member(candidates.classes, classes))
-    source_count = len(source_weights)
-    best_scores = np.zeros(candidates.image_count * source_count, np.float32)
-    np.maximum.at(best_scores, candidates.get_image_indices() * source_count + candidates.source, candidates.scores)
-    return (best_scores.reshape(-1, source_count) @ source_weights).astype(np.float32)
+    view_count = len(view_weights)
+    best_scores = np.zeros(candidates.image_count * view_count, np.float32)
+    np.maximum.at(best_scores, candidates.get_image_indices() * view_count + candidates.view_index, candidates.scores)
+    return (best_scores.reshape(-1, view_count) @ view_weights).astype(np.float32)
 
 
 @operation
 def compute_image_scores(
-    detections: Detections, candidates: Detections, source_weights: np.ndarray, classes: tuple[int, ...] | None
+    detections: Detections, candidates: Detections, view_weights: np.ndarray, classes: tuple[int, ...] | None
 ) -> np.ndarray:
     """Return for each of `detections` the value of `score_images` for its image."""
-    return score_images(candidates, source_weights, classes)[detections.get_image_indices()]
+    return score_images(candidates, view_weights, classes)[detections.get_image_indices()]

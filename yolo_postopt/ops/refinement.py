@@ -80,7 +80,7 @@ class Refiner(NamedTuple):
 
     prior: Prior
     adaptation: Adaptation | None
-    source_weights: np.ndarray
+    view_weights: np.ndarray
     size_frame: SizeFrame
     moves_boxes: bool
 
@@ -117,11 +117,11 @@ def predict_changes(prior: Prior, adaptation: Adaptation | None, features: Featu
 
 
 def select_boxes(
-    detections: Detections, candidates: Candidates, source_weights: np.ndarray, size_frame: SizeFrame
+    detections: Detections, candidates: Candidates, view_weights: np.ndarray, size_frame: SizeFrame
 ) -> tuple[Detections, Features]:
     """Return the boxes that enter the network, and their features."""
     selected = detections.filter_by_score(MAX_SKIPPED_SCORE)
-    return selected, measure_features(selected, candidates, source_weights, size_frame)
+    return selected, measure_features(selected, candidates, view_weights, size_frame)
 
 
 def _raise_floor(probabilities: Any) -> Any:
@@ -159,6 +159,6 @@ def load_network_kernels() -> None:
 
 def apply_refiner(detections: Detections, candidates: Candidates, refiner: Refiner) -> Detections:
     """Run the `refine` step on a batch."""
-    selected, features = select_boxes(detections, candidates, refiner.source_weights, refiner.size_frame)
+    selected, features = select_boxes(detections, candidates, refiner.view_weights, refiner.size_frame)
     changes = predict_changes(refiner.prior, refiner.adaptation, features, selected)
     return apply_changes(detections, selected, changes, moves_boxes=refiner.moves_boxes)

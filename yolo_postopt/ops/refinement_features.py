@@ -35,8 +35,9 @@ class Neighborhood(NamedTuple):
         count_4: The sum of the source's weight times closeness to the power of 4.
         rank: The number of better boxes.
         max_iou: The maximum IoU with a better box.
-        shadow_2, shadow_4, shadow_sum: The maximum of a better box's score times the IoU to this power; the sum for 2.
-        inside, outside: As `shadow_2`, for the intersection over the box's own area, and over the better box's.
+        overlap_score_2, overlap_score_4, overlap_score_sum: The maximum of a better box's score times the IoU to
+            this power; the sum for 2.
+        inside, outside: As `overlap_score_2`, for the intersection over the box's own area, and over the better box's.
         agreement_1, agreement_4: Each source has a maximum of score times closeness to this power. This is their
             weighted mean over the largest of them, and 1 for a single source.
         concentration: The sum of the squared weights of the sources.
@@ -61,9 +62,9 @@ class Neighborhood(NamedTuple):
     count_4: Any
     rank: Any
     max_iou: Any
-    shadow_2: Any
-    shadow_4: Any
-    shadow_sum: Any
+    overlap_score_2: Any
+    overlap_score_4: Any
+    overlap_score_sum: Any
     inside: Any
     outside: Any
     agreement_1: Any
@@ -94,21 +95,30 @@ class Features(NamedTuple):
 
 
 @formula
-def compute_features(scores: Any, around: Neighborhood) -> Features:
+def compute_features(scores: Any, neighborhood: Neighborhood) -> Features:
     """Return the features of boxes with these `scores`. A field with several values per box is a tuple of them."""
-    scores, candidate_scores = clip(scores, _MIN_SCORE, 1 - _MIN_SCORE), clip(around.candidate_score, _MIN_SCORE, 1.0)
+    scores, candidate_scores = (
+        clip(scores, _MIN_SCORE, 1 - _MIN_SCORE),
+        clip(neighborhood.candidate_score, _MIN_SCORE, 1.0),
+    )
     logits = log(scores / (1 - scores))
     # Each support is relative to the box's own candidate. The margin keeps a box without neighbors finite.
-    support_1, support_2 = around.support_1 / candidate_scores + 0.01, around.support_2 / candidate_scores + 0.01
-    support_4, support_8 = around.support_4 / candidate_scores + 0.01, around.support_8 / candidate_scores + 0.01
-    wide, wide_sum = around.offset_1, support_1 * candidate_scores
-    narrow, narrow_sum = around.offset_4, support_4 * candidate_scores
+    support_1, support_2 = (
+        neighborhood.support_1 / candidate_scores + 0.01,
+        neighborhood.support_2 / candidate_scores + 0.01,
+    )
+    support_4, support_8 = (
+        neighborhood.support_4 / candidate_scores + 0.01,
+        neighborhood.support_8 / candidate_scores + 0.01,
+    )
+    wide, wide_sum = neighborhood.offset_1, support_1 * candidate_scores
+    narrow, narrow_sum = neighborhood.offset_4, support_4 * candidate_scores
     wide_offsets = wide[0] / wide_sum, wide[1] / wide_sum, wide[2] / wide_sum, wide[3] / wide_sum
     left, top = narrow[0] / narrow_sum, narrow[1] / narrow_sum
     right, bottom = narrow[2] / narrow_sum, narrow[3] / narrow_sum
-    class_weights = around.class_weight + 0.05
-    width_gaps = (around.class_log_width - around.class_weight * around.log_width) / class_weights
-    height_gaps = (around.class_log_height - around.class_weight * around.log_height) / class_weights
+    class_weights = neighborhood.class_weight + 0.05
+    width_gaps = (neighborhood.class_log_width - neighborhood.class_weight * neighborhood.log_width) / class_weights
+    height_gaps = (neighborhood.class_log_height - neighborhood.class_weight * neighborhood.log_height) / class_weights
     inputs = (
         logits,
         4 * scores,
@@ -118,29 +128,29 @@ def compute_features(scores: Any, around: Neighborhood) -> Features:
         log(support_8 + 0.1),
         log(1.01 - support_2 / support_1),
         log(1.01 - support_8 / support_4),
-        log(around.count_4 + 0.1),
+        log(neighborhood.count_4 + 0.1),
         log(abs(left) + abs(top) + abs(right) + abs(bottom) + 0.012),
         5 * (right - left + bottom - top),
-        log(around.rank + 1),
-        3 * around.max_iou,
-        4 * around.shadow_2,
-        log(around.shadow_4 / scores + 0.02),
-        log(around.shadow_sum / scores + 0.02),
-        4 * around.inside,
-        4 * around.outside,
-        log(around.class_max + 1e-3),
-        log(around.class_sum + 1e-3),
-        log(around.image_max + 1e-3),
+        log(neighborhood.rank + 1),
+        3 * neighborhood.max_iou,
+        4 * neighborhood.overlap_score_2,
+        log(neighborhood.overlap_score_4 / scores + 0.02),
+        log(neighborhood.overlap_score_sum / scores + 0.02),
+        4 * neighborhood.inside,
+        4 * neighborhood.outside,
+        log(neighborhood.class_max + 1e-3),
+        log(neighborhood.class_sum + 1e-3),
+        log(neighborhood.image_max + 1e-3),
         clip(width_gaps + height_gaps, -6.0, 6.0),
         clip(abs(width_gaps) + abs(height_gaps), 0.0, 6.0),
-        clip(abs(around.log_width - around.log_height), 0.0, 3.0),
-        4 * (1 - around.agreement_1),
-        4 * (1 - around.agreement_4),
-        2 * (1 - around.concentration),
+        clip(abs(neighborhood.log_width - neighborhood.log_height), 0.0, 3.0),
+        4 * (1 - neighborhood.agreement_1),
+        4 * (1 - neighborhood.agreement_4),
+        2 * (1 - neighborhood.concentration),
     )
-    widths = clip(around.log_width + (around.log_gain_x - _LOG_REFERENCE), _MIN_LOG_SIZE, _MAX_LOG_SIZE)
-    heights = clip(around.log_height + (around.log_gain_y - _LOG_REFERENCE), _MIN_LOG_SIZE, _MAX_LOG_SIZE)
+    widths = clip(neighborhood.log_width + (neighborhood.log_gain_x - _LOG_REFERENCE), _MIN_LOG_SIZE, _MAX_LOG_SIZE)
+    heights = clip(neighborhood.log_height + (neighborhood.log_gain_y - _LOG_REFERENCE), _MIN_LOG_SIZE, _MAX_LOG_SIZE)
     scales = (widths + heights) / 2
     terms = logits * 0 + 1, logits / 4, widths, heights, scales * scales / 2, clip(abs(widths - heights), 0.0, 3.0)
-    retained_scores = compute_retained_scores(scores) * ((scores > DEFAULT_CONF) & (around.max_iou < 0.5))
+    retained_scores = compute_retained_scores(scores) * ((scores > DEFAULT_CONF) & (neighborhood.max_iou < 0.5))
     return Features(inputs, terms, logits, wide_offsets + (left, top, right, bottom), scales, retained_scores)  # noqa: RUF005

@@ -45,23 +45,23 @@ def measure_sizes(detections: Detections, image_sizes: np.ndarray, size_frame: S
     return _measure_sizes(detections.boxes, detections.offsets, image_sizes, tuple(size_frame))
 
 
-def measure_images(candidates: Candidates, source_weights: np.ndarray, size_frame: SizeFrame) -> np.ndarray:
+def measure_images(candidates: Candidates, view_weights: np.ndarray, size_frame: SizeFrame) -> np.ndarray:
     """Return each image's `mean_size` and `crowding`. The result is cached, so that trials share it."""
-    key = ("trust", source_weights.tobytes(), size_frame)
+    key = ("trust", view_weights.tobytes(), size_frame)
     if key not in candidates.cache:
         raw = candidates.detections
         sizes = measure_sizes(raw, candidates.image_sizes, size_frame)
-        candidates.cache[key] = _measure_images(sizes, raw.scores, raw.source, raw.offsets, source_weights)
+        candidates.cache[key] = _measure_images(sizes, raw.scores, raw.view_index, raw.offsets, view_weights)
     return candidates.cache[key]
 
 
 @operation
 def compute_trust(
-    detections: Detections, candidates: Candidates, source_weights: np.ndarray, tables: TrustTables
+    detections: Detections, candidates: Candidates, view_weights: np.ndarray, tables: TrustTables
 ) -> np.ndarray:
     """Return each box's trust: the least of that of its class and of the values of the curves."""
     sizes = measure_sizes(detections, candidates.image_sizes, tables.size_frame)
-    images = measure_images(candidates, source_weights, tables.size_frame)
+    images = measure_images(candidates, view_weights, tables.size_frame)
     class_trust = look_up(detections.classes, tables.classes)
     return _apply_curves(class_trust, sizes, images, detections.offsets, tables.curves)
 
@@ -111,14 +111,14 @@ def _measure_sizes(
 
 @kernel
 def _measure_images(
-    sizes: np.ndarray, scores: np.ndarray, sources: np.ndarray, offsets: np.ndarray, source_weights: np.ndarray
+    sizes: np.ndarray, scores: np.ndarray, view_indices: np.ndarray, offsets: np.ndarray, view_weights: np.ndarray
 ) -> np.ndarray:
     images = np.empty((len(offsets) - 1, 2), np.float32)
     for image in range(len(images)):
         mass = 0.0
         size_sum = 0.0
         for row in range(offsets[image], offsets[image + 1]):
-            weight = source_weights[sources[row]] * scores[row] * scores[row]
+            weight = view_weights[view_indices[row]] * scores[row] * scores[row]
             mass += weight
             size_sum += weight * sizes[row]
         images[image, 0] = size_sum / max2(mass, 1e-12)

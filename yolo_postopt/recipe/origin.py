@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from yolo_postopt.recipe.output_reference import OutputReference
+from yolo_postopt.recipe.reference_statistics import ReferenceStatistics
 from yolo_postopt.structures.class_map import MAX_CLASS_NAMES
 from yolo_postopt.utils.validation import Fraction, Name, Positive, StrictModel
 
@@ -51,7 +51,7 @@ class Origin(StrictModel):
     stock_conf: Annotated[tuple[Fraction, ...], Field(min_length=1, max_length=MAX_CLASS_NAMES + 1)] | None = None
     expected: dict[str, _Measurement] = Field(default_factory=dict)
     expected_classes: dict[Name, ClassExpectation] = Field(default_factory=dict)
-    output: OutputReference | None = None
+    output: ReferenceStatistics | None = None
 
     @property
     def has_guarantee(self) -> bool:

@@ -2,9 +2,9 @@
 
 import os
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 
+from yolo_postopt.recipe.uris import find_downloader
 from yolo_postopt.utils.errors import PostoptError, create_unknown_name_error
 from yolo_postopt.utils.files import PathLike
 from yolo_postopt.utils.validation import normalize_name
@@ -19,15 +19,10 @@ def list_presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(directory.glob("*.yaml"))}
 
 
-def is_mlflow_uri(source: PathLike) -> bool:
-    return os.fspath(source).startswith(("runs:/", "models:/"))
-
-
 def locate_recipe(source: PathLike) -> Path:
     """Return the file for a preset's name, a path, or an MLflow URI."""
-    if is_mlflow_uri(source):
-        # The only import of a higher layer. It is by name, so that a deployment needs MLflow for a URI only.
-        return import_module("yolo_postopt.integrations.mlflow.downloads").download_recipe(os.fspath(source))
+    if download := find_downloader(source):
+        return Path(download(os.fspath(source)))
     if isinstance(source, str) and (preset := list_presets().get(normalize_name(source).replace("_", "-"))):
         return preset
     path = Path(source).expanduser()

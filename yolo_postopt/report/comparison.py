@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from yolo_postopt.evaluation.resampling import Estimate
+from yolo_postopt.objectives.names import COUNT_OBJECTIVES
 from yolo_postopt.report.console import (
     COUNT_ERROR_TITLES,
     METRIC_TITLES,
@@ -12,7 +13,6 @@ from yolo_postopt.report.console import (
     select_listed_classes,
 )
 from yolo_postopt.report.guarantee import format_constraint_name
-from yolo_postopt.objectives.names import COUNT_OBJECTIVES
 from yolo_postopt.study.results import ComparisonRow
 
 _METRICS_WITH_INTERVALS = ("objective", "map", "map50", "f1", "count_error")

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+from yolo_postopt.objectives.names import format_objective
 from yolo_postopt.recipe.schema import RecipeConfig
 from yolo_postopt.report.guarantee import format_constraint_name
-from yolo_postopt.objectives.names import format_objective
 from yolo_postopt.study.results import ClassResult, ComparedClass, ConstraintResult, Metrics, StudyResults, SweepResult
 
 METRIC_TITLES = {"map": "mAP50-95", "map50": "mAP50", "f1": "F1", "precision": "precision", "recall": "recall"}

@@ -1,7 +1,7 @@
 """The result of `check` without labels, as text."""
 
-from yolo_postopt.report.console import format_table
 from yolo_postopt.checks.drift.results import DriftResult, DriftStatistic, ImageToLabel
+from yolo_postopt.report.console import format_table
 
 _MAX_LISTED_IMAGES = 10
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from yolo_postopt.sources import label_checks
 from yolo_postopt.evaluation.capture import Capture
-from yolo_postopt.sources.coco_files import CocoFiles
 from yolo_postopt.evaluation.groups import ImageSignatures, find_groups
 from yolo_postopt.evaluation.image_statistics import list_normalized_boxes
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.recipe.views import View
+from yolo_postopt.sources import label_checks
 from yolo_postopt.sources.base import CaptureSource, validate_name_limits, validate_split_size
+from yolo_postopt.sources.coco_files import CocoFiles
 from yolo_postopt.study.search.view_space import FileSearchSpace, ViewSearchSpace
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import compute_fingerprint, hash_file
@@ -39,7 +39,7 @@ class CocoResultsSource(CaptureSource):
         capture, ground_truth, count = self._capture, self._capture.counted_ground_truth, len(self._paths)
         validate_split_size(len(capture), len(ground_truth), str(self._labels))
         for source, path in enumerate(self._paths):
-            if not (capture.candidates.detections.source == source).any():
+            if not (capture.candidates.detections.view_index == source).any():
                 raise PostoptError(f"{path} holds no results, so there is nothing to tune")
             label_checks.validate_box_format(capture, source, str(path))
             cause = f"Do its image_id values belong to {self._labels}, and is bbox in pixels of the original images?"

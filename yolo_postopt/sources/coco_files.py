@@ -13,9 +13,9 @@ import msgspec
 import numpy as np
 
 from yolo_postopt.evaluation.capture import Capture
-from yolo_postopt.sources.coco_json import Box, Dataset, Id, Image, Result, read_json
 from yolo_postopt.evaluation.protocols.coco import CocoProtocol, convert_to_xyxy
 from yolo_postopt.ops.numba.sorting import argsort_ascending, argsort_descending
+from yolo_postopt.sources.coco_json import Box, Dataset, Id, Image, Result, read_json
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.detections import Detections, compute_offsets
 from yolo_postopt.structures.model_spec import NO_MIN_SCORE, ModelSpec
@@ -191,7 +191,10 @@ class CocoFiles:
         detections = _sort_by_image(xywh, image_indices, scores, len(images), scores=scores, classes=classes)
         image_sizes = _read_image_sizes(dataset, labels)
         candidates = Candidates.from_detections(detections, image_sizes)
-        candidates.detections.fields["source"], candidates.source_count = sources[detections.protocol_row], len(columns)
+        candidates.detections.fields["view_index"], candidates.view_count = (
+            sources[detections.protocol_row],
+            len(columns),
+        )
 
         ground_truth_xywh = _normalize_sides(_read_boxes(annotations))
         # Of annotations that overlap a box equally, pycocotools takes the last and `match_greedily` the first.

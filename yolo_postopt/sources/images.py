@@ -18,24 +18,24 @@ from yolo_postopt.checks.drift.detection import (
     summarize_values,
 )
 from yolo_postopt.checks.drift.frozen_frames import count_frozen_frames, sample_pixels
+from yolo_postopt.checks.drift.results import DriftResult, DriftStatistic, ImageToLabel
+from yolo_postopt.checks.drift.unlabeled_groups import create_thumbnail, group_unlabeled_images
 from yolo_postopt.evaluation.image_statistics import (
     NO_PIXEL_VALUES,
     compute_image_values,
     get_pixel_side,
     measure_pixels,
 )
-from yolo_postopt.checks.drift.unlabeled_groups import create_thumbnail, group_unlabeled_images
 from yolo_postopt.inference.decoding import decode_outputs
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.plan import Mode, compile_recipe
 from yolo_postopt.inference.postprocessor import apply_thresholds, run_plan
-from yolo_postopt.integrations.ultralytics.model import loading
 from yolo_postopt.integrations.ultralytics.data.frames import Frame, FrameSource
+from yolo_postopt.integrations.ultralytics.model import loading
 from yolo_postopt.integrations.ultralytics.model.runner import MultiViewRunner
-from yolo_postopt.recipe.output_reference import OutputReference
+from yolo_postopt.recipe.reference_statistics import ReferenceStatistics
 from yolo_postopt.structures.class_map import ClassMap
 from yolo_postopt.structures.detections import Detections
-from yolo_postopt.checks.drift.results import DriftResult, DriftStatistic, ImageToLabel
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import PathLike
 from yolo_postopt.utils.logging import create_progress_bar
@@ -132,7 +132,10 @@ def check_source(model: Any, recipe: Recipe, source: PathLike, arguments: Mappin
 
 
 def check_observations(
-    observations: Sequence[Observation], reference: OutputReference, names: Sequence[str], score_thresholds: np.ndarray
+    observations: Sequence[Observation],
+    reference: ReferenceStatistics,
+    names: Sequence[str],
+    score_thresholds: np.ndarray,
 ) -> DriftResult:
     """Compare `observations` with `reference`. `score_thresholds` is the recipe's class table."""
     detections = Detections.concatenate([observation.detections for observation in observations])
@@ -196,11 +199,11 @@ def _format_failure(comparison: Comparison, names: Sequence[str]) -> str:
     return f"{key.format(names)} {direction} from {reference:.3g} on the tuning images to {value:.3g}."
 
 
-def _count_independent_images(effective_count: int, reference: OutputReference) -> dict[str, int]:
+def _count_independent_images(effective_count: int, reference: ReferenceStatistics) -> dict[str, int]:
     return {"new": effective_count, "tuning": max((count for _, _, count in reference.overall.values()), default=0)}
 
 
-def _list_missing_evidence(effective_count: int, reference: OutputReference) -> list[str]:
+def _list_missing_evidence(effective_count: int, reference: ReferenceStatistics) -> list[str]:
     return [
         f"The {role} images count as {count} independent ones, and a check needs {DRIFT.min_images}."
         for role, count in _count_independent_images(effective_count, reference).items()
@@ -208,7 +211,7 @@ def _list_missing_evidence(effective_count: int, reference: OutputReference) -> 
     ]
 
 
-def _describe_evidence(image_count: int, effective_count: int, reference: OutputReference) -> list[str]:
+def _describe_evidence(image_count: int, effective_count: int, reference: ReferenceStatistics) -> list[str]:
     notes = []
     if effective_count < 0.9 * image_count:
         notes.append(

@@ -53,13 +53,13 @@ def _abbreviate_names(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
 
 
-def _select_sample(capture: Capture, source: int) -> tuple[Detections, Detections, np.ndarray]:
+def _select_sample(capture: Capture, view_index: int) -> tuple[Detections, Detections, np.ndarray]:
     """Return one source's top detections, twice as many as the ground truth; the ground truth; the image sizes."""
     images = select_evenly(len(capture), _MAX_CHECKED_IMAGES)
     sample = capture.select_images(images) if len(images) < len(capture) else capture
     candidates, ground_truth = sample.candidates, sample.counted_ground_truth
     detections = candidates.detections.filter(
-        candidates.detections.is_top_class & (candidates.detections.source == source)
+        candidates.detections.is_top_class & (candidates.detections.view_index == view_index)
     )
     if capture.classes is not None:
         detections = detections.filter(np.isin(detections.classes, capture.classes))
@@ -84,9 +84,9 @@ def _count_matched(detections: Detections, ground_truth: Detections) -> int:
     return int((_find_best_boxes(detections, ground_truth) >= 0).sum())
 
 
-def validate_box_format(capture: Capture, source: int, name: str) -> None:
+def validate_box_format(capture: Capture, view_index: int, name: str) -> None:
     """Reject a file of results whose `bbox` fits the labels far better if it is read in another format."""
-    detections, ground_truth, image_sizes = _select_sample(capture, source)
+    detections, ground_truth, image_sizes = _select_sample(capture, view_index)
     if not len(detections):
         return
     first, second = detections.boxes[:, :2], detections.boxes[:, 2:] - detections.boxes[:, :2]
@@ -106,9 +106,9 @@ def validate_box_format(capture: Capture, source: int, name: str) -> None:
             )
 
 
-def validate_image_pairing(capture: Capture, source: int, name: str, likely_cause: str) -> None:
+def validate_image_pairing(capture: Capture, view_index: int, name: str, likely_cause: str) -> None:
     """Reject boxes that fit their own image's labels no better than those of another image."""
-    detections, ground_truth, _ = _select_sample(capture, source)
+    detections, ground_truth, _ = _select_sample(capture, view_index)
     matched_count, image_count = _count_matched(detections, ground_truth), ground_truth.image_count
     if min(len(ground_truth), len(detections)) < _MIN_GROUND_TRUTH_COUNT or matched_count >= len(ground_truth) / 2:
         return
@@ -121,9 +121,9 @@ def validate_image_pairing(capture: Capture, source: int, name: str, likely_caus
         )
 
 
-def validate_class_pairing(capture: Capture, source: int, name: str) -> None:
+def validate_class_pairing(capture: Capture, view_index: int, name: str) -> None:
     """Reject class ids that are permuted or shifted: one class is found as another, which is not found as itself."""
-    detections, ground_truth, _ = _select_sample(capture, source)
+    detections, ground_truth, _ = _select_sample(capture, view_index)
     best = _find_best_boxes(detections, ground_truth)
     actual, predicted = ground_truth.classes[best >= 0], detections.classes[best[best >= 0]]
     class_count = len(capture.names)

@@ -8,33 +8,33 @@ from typing import Any
 
 import numpy as np
 
-from yolo_postopt.sources import label_checks
-from yolo_postopt.sources.cache import load_or_create_capture
 from yolo_postopt.evaluation.capture import Capture
 from yolo_postopt.evaluation.groups import match_groups
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.export_limits import STATIC_FORMAT, select_candidate_limit
 from yolo_postopt.inference.plan import Mode, compile_recipe
-from yolo_postopt.integrations.ultralytics.model import loading
+from yolo_postopt.integrations.ultralytics.compatibility import PREDICT_IOU
 from yolo_postopt.integrations.ultralytics.data.capturing import (
     capture_split,
     measure_forward_milliseconds,
     read_ground_truth,
 )
-from yolo_postopt.integrations.ultralytics.compatibility import PREDICT_IOU
 from yolo_postopt.integrations.ultralytics.data.images import read_display_image
-from yolo_postopt.integrations.ultralytics.model.origin import compute_weights_fingerprint
-from yolo_postopt.integrations.ultralytics.model.runner import MultiViewRunner
 from yolo_postopt.integrations.ultralytics.data.sharding import capture_on_cluster
 from yolo_postopt.integrations.ultralytics.data.split import Split
 from yolo_postopt.integrations.ultralytics.data.split_content import SplitContent, find_training_images
+from yolo_postopt.integrations.ultralytics.model import loading
+from yolo_postopt.integrations.ultralytics.model.origin import compute_weights_fingerprint
+from yolo_postopt.integrations.ultralytics.model.runner import MultiViewRunner
+from yolo_postopt.objectives.constraints import validate_constrained_classes
 from yolo_postopt.recipe.views import CanvasView, InputConfig, View
+from yolo_postopt.sources import label_checks
 from yolo_postopt.sources.base import CaptureSource, validate_name_limits, validate_split_size
+from yolo_postopt.sources.cache import load_or_create_capture
 from yolo_postopt.structures.image_transform import create_letterbox
 from yolo_postopt.structures.model_spec import DEFAULT_IOU, DEFAULT_MAX_DET
 from yolo_postopt.study.config import TuningConfig
-from yolo_postopt.objectives.constraints import validate_constrained_classes
 from yolo_postopt.study.search.view_space import ViewSearchSpace
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import compute_fingerprint

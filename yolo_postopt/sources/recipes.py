@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from yolo_postopt.checks.comparison import CapturedRecipe, merge_views
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.integrations.ultralytics.arguments import resolve_arguments
 from yolo_postopt.sources.model import ModelSource
 from yolo_postopt.structures.model_spec import DEFAULT_MIN_SCORE
-from yolo_postopt.checks.comparison import CapturedRecipe, merge_views
 from yolo_postopt.study.config import ObjectiveOptions, SplitOptions, TuningConfig
 from yolo_postopt.utils.errors import PostoptError
 
@@ -54,12 +54,14 @@ class RecipeCaptureSource(ModelSource):
         self._recipes.append(baseline)
 
     def capture_recipes(self, *, measures_time: bool = False) -> list[CapturedRecipe]:
-        views, all_sources = merge_views(self._recipes)
+        views, all_view_indices = merge_views(self._recipes)
         capture = self.capture_views(views)
         milliseconds = self.measure_views(views) if measures_time else {}
         return [
-            CapturedRecipe(recipe, capture, sources, sum(milliseconds.get(source, 0) for source in sources))
-            for recipe, sources in zip(self._recipes, all_sources, strict=True)
+            CapturedRecipe(
+                recipe, capture, view_indices, sum(milliseconds.get(view_index, 0) for view_index in view_indices)
+            )
+            for recipe, view_indices in zip(self._recipes, all_view_indices, strict=True)
         ]
 
 

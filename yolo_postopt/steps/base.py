@@ -38,13 +38,13 @@ class CompileContext:
     """What a step may depend on besides its own parameters.
 
     Attributes:
-        source_weights: `(source_count,)`, summing to 1.
+        view_weights: `(view_count,)`, summing to 1.
         default_iou: Ultralytics' IoU threshold for NMS in the mode that is being compiled.
         size_frame: How the sizes of boxes are measured.
     """
 
     class_map: ClassMap
-    source_weights: np.ndarray
+    view_weights: np.ndarray
     default_iou: float
     size_frame: SizeFrame
 
@@ -103,7 +103,7 @@ class Step(StrictModel):
         STEP_TYPES[cls.name] = cls
 
     @classmethod
-    def get_fixed_parameters(cls, source_count: int) -> dict[str, Any]:
+    def get_fixed_parameters(cls, view_count: int) -> dict[str, Any]:
         """Return the parameters of `search_spaces` that have only one useful value for this many sources."""
         return {}
 

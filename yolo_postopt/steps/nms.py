@@ -55,7 +55,7 @@ class Nms(Step):
         return np.array([context.default_iou], np.float32) if self.iou == "auto" else super().compile(context)
 
     def apply(self, detections: Detections, candidates: Candidates, compiled: np.ndarray) -> Detections:
-        if self.stock and candidates.nms_free_sources and candidates.source_count == 1:
+        if self.stock and candidates.nms_free_views and candidates.view_count == 1:
             return detections
         use_fast_nms = self.stock and detections.is_rotated
         compared = detections

@@ -121,7 +121,7 @@ class Refine(Step):
                 self.scale_range or _ALL_SCALES,
             )
         folded_prior = prior._replace(weights=prior.fold(prior.weights))
-        return Refiner(folded_prior, adaptation, context.source_weights, context.size_frame, self.move)
+        return Refiner(folded_prior, adaptation, context.view_weights, context.size_frame, self.move)
 
     def apply(self, detections: Detections, candidates: Candidates, compiled: Refiner) -> Detections:
         return apply_refiner(detections, candidates, compiled)

@@ -57,7 +57,7 @@ class Rescore(Step):
         }
         size_ranges = {key: _list_ranges(ranges) for key, ranges in self.size_ranges.items()}
         return RescoringModel(
-            context.source_weights,
+            context.view_weights,
             build_class_table(per_class, shared, np.float64),
             context.class_map.build_table(size_ranges, _list_ranges({})) if size_ranges else None,
             context.size_frame,

@@ -34,12 +34,12 @@ class Vote(Step):
     floor: Fraction = 0.0
 
     @classmethod
-    def get_fixed_parameters(cls, source_count: int) -> dict[str, Any]:
+    def get_fixed_parameters(cls, view_count: int) -> dict[str, Any]:
         # With several sources, low-confidence boxes must also lose score where few sources agree.
-        return {"score": "keep"} if source_count == 1 else {"floor": 0.0}
+        return {"score": "keep"} if view_count == 1 else {"floor": 0.0}
 
     def compile(self, context: CompileContext) -> tuple[np.ndarray, np.ndarray]:
-        return context.source_weights, super().compile(context)
+        return context.view_weights, super().compile(context)
 
     def apply(
         self, detections: Detections, candidates: Candidates, compiled: tuple[np.ndarray, np.ndarray]

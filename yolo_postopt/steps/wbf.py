@@ -29,14 +29,14 @@ class Wbf(Step):
     agnostic: bool = False
 
     def compile(self, context: CompileContext) -> tuple[np.ndarray, np.ndarray]:
-        source_weights = context.source_weights
+        view_weights = context.view_weights
         if self.weights is not None:
-            if len(self.weights) != len(source_weights) or not any(self.weights):
+            if len(self.weights) != len(view_weights) or not any(self.weights):
                 raise PostoptError(
-                    f"wbf needs {len(source_weights)} weights, one per view and not all 0, got {list(self.weights)}"
+                    f"wbf needs {len(view_weights)} weights, one per view and not all 0, got {list(self.weights)}"
                 )
-            source_weights = np.array(self.weights, np.float64)
-        return source_weights, super().compile(context)
+            view_weights = np.array(self.weights, np.float64)
+        return view_weights, super().compile(context)
 
     def apply(
         self, detections: Detections, candidates: Candidates, compiled: tuple[np.ndarray, np.ndarray]

@@ -18,15 +18,15 @@ class Candidates:
             also have the fields `source`, the index of the view or file, and `is_top_class`, whether the row has the
             highest-scoring class of its anchor.
         image_sizes: `(image_count, 2)` float32 widths and heights.
-        source_count: The number of sources, including those without any box.
-        nms_free_sources: The sources whose duplicates the network has already suppressed.
+        view_count: The number of sources, including those without any box.
+        nms_free_views: The sources whose duplicates the network has already suppressed.
         cache: Values derived from these candidates, which the trials of a study share.
     """
 
     detections: Detections
     image_sizes: np.ndarray
-    source_count: int = 1
-    nms_free_sources: tuple[int, ...] = ()
+    view_count: int = 1
+    nms_free_views: tuple[int, ...] = ()
     cache: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
@@ -34,14 +34,14 @@ class Candidates:
         """Return any detector's boxes as the candidates of one source."""
         count = len(detections)
         detections = detections.replace(
-            index=np.arange(count), source=np.zeros(count, np.int64), is_top_class=np.ones(count, np.bool_)
+            index=np.arange(count), view_index=np.zeros(count, np.int64), is_top_class=np.ones(count, np.bool_)
         )
         return cls(detections, image_sizes)
 
     def replace_detections(self, detections: Detections) -> "Candidates":
         """Return other candidates for the same images, with `index` renumbered and an empty cache."""
         detections = detections.replace(index=np.arange(len(detections)))
-        return Candidates(detections, self.image_sizes, self.source_count, self.nms_free_sources)
+        return Candidates(detections, self.image_sizes, self.view_count, self.nms_free_views)
 
     def filter(self, mask: np.ndarray) -> "Candidates":
         """Return the rows where the boolean `mask` is true; the same object if that is all of them."""
@@ -54,17 +54,17 @@ class Candidates:
         result.image_sizes = self.image_sizes[images]
         return result
 
-    def select_sources(self, sources: Sequence[int]) -> "Candidates":
+    def select_views(self, view_indices: Sequence[int]) -> "Candidates":
         """Return the candidates of these sources, which are renumbered in the order given."""
-        if list(sources) == list(range(self.source_count)):
+        if list(view_indices) == list(range(self.view_count)):
             return self
-        new_indices = np.full(self.source_count, -1)
-        new_indices[list(sources)] = np.arange(len(sources))
-        detections = self.detections.replace(source=new_indices[self.detections.source])
-        result = self.replace_detections(detections.filter(detections.source >= 0))
-        result.source_count = len(sources)
-        result.nms_free_sources = tuple(
-            index for index, source in enumerate(sources) if source in self.nms_free_sources
+        new_indices = np.full(self.view_count, -1)
+        new_indices[list(view_indices)] = np.arange(len(view_indices))
+        detections = self.detections.replace(view_index=new_indices[self.detections.view_index])
+        result = self.replace_detections(detections.filter(detections.view_index >= 0))
+        result.view_count = len(view_indices)
+        result.nms_free_views = tuple(
+            index for index, view_index in enumerate(view_indices) if view_index in self.nms_free_views
         )
         return result
 

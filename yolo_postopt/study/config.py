@@ -11,10 +11,10 @@ from typing_extensions import Doc
 
 from yolo_postopt.evaluation.protocols.overlaps import MIN_MATCH_IOU
 from yolo_postopt.inference.export_limits import EXPORT_FORMATS, STATIC_FORMAT, parse_export_format
+from yolo_postopt.objectives.names import OBJECTIVE_OPTIONS, get_objective_name, validate_objective_options
 from yolo_postopt.recipe.counting import DEFAULT_MATCH_IOU, CountingRules
 from yolo_postopt.recipe.origin import Level
 from yolo_postopt.recipe.views import Padding
-from yolo_postopt.objectives.names import OBJECTIVE_OPTIONS, get_objective_name, validate_objective_options
 from yolo_postopt.study.search.step_space import SearchSpace, list_defaults, list_methods
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.options import Options

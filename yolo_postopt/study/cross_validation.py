@@ -7,23 +7,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from yolo_postopt.evaluation.metrics.average_precision import average_over_classes, compute_average_precision
-from yolo_postopt.evaluation.capture import BASELINE_SOURCES, Capture
-from yolo_postopt.evaluation.metrics.counts import ConfusionCounts, MetricArrays
+from yolo_postopt.evaluation.capture import BASELINE_VIEW_INDICES, Capture
 from yolo_postopt.evaluation.matching import Matches
+from yolo_postopt.evaluation.metrics.average_precision import average_over_classes, compute_average_precision
+from yolo_postopt.evaluation.metrics.counts import ConfusionCounts, MetricArrays
 from yolo_postopt.evaluation.replay import Chunk, Evaluation, Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights, assign_folds
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.plan import Mode, Plan
 from yolo_postopt.inference.postprocessor import finalize_detections, run_plan, run_steps, select_candidates
+from yolo_postopt.objectives.definitions import Objective
+from yolo_postopt.objectives.redundancy import count_excess_redundancy
+from yolo_postopt.objectives.support import ClassSupport, DefaultThresholds
+from yolo_postopt.objectives.thresholds import compute_threshold_mask
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.detections import Detections
 from yolo_postopt.study.estimators.base import ESTIMATOR_TYPES, Estimator, FitContext
-from yolo_postopt.objectives.definitions import Objective
-from yolo_postopt.objectives.redundancy import count_excess_redundancy
-from yolo_postopt.objectives.support import ClassSupport, ThresholdPrior
-from yolo_postopt.objectives.thresholds import compute_threshold_mask
 from yolo_postopt.utils.threads import map_in_threads
 
 _MAX_CACHED_CANDIDATES = 8_000_000  # the cached outputs for this many take about half a gigabyte
@@ -36,10 +36,10 @@ class TrialConfig:
     """A recipe without thresholds and fitted fields, and the capture's sources that are its views."""
 
     recipe: Recipe
-    sources: tuple[int, ...] = BASELINE_SOURCES
+    view_indices: tuple[int, ...] = BASELINE_VIEW_INDICES
 
     def truncate(self, step_count: int) -> "TrialConfig":
-        return TrialConfig(self.recipe.model_copy(update={"steps": self.recipe.steps[:step_count]}), self.sources)
+        return TrialConfig(self.recipe.model_copy(update={"steps": self.recipe.steps[:step_count]}), self.view_indices)
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def cross_fit(
 
     def prepare_chunk(state: ChunkState) -> tuple[ChunkState, Any, Any]:
         state = state.run_steps(plan, slice(start, -1))
-        features = estimator.compute_features(state.detections, state.candidates, plan.source_weights)
+        features = estimator.compute_features(state.detections, state.candidates, plan.view_weights)
         return state, features, estimator.create_training_set(state.detections, features, state.chunk)
 
     def predict_chunk(item: tuple[ChunkState, Any, Any]) -> ChunkState:
@@ -114,15 +114,15 @@ class CrossValidator:
         self.folds = assign_folds(capture.get_group_ids(), seed)
         is_included = self.folds != np.arange(-1, self.folds.max() + 1)[:, None]
         self.resamples = ResamplingWeights.from_capture(capture, is_included)
-        self.baseline = Replay(capture, BASELINE_SOURCES).evaluate(baseline)
-        self._prior = ThresholdPrior(
+        self.baseline = Replay(capture, BASELINE_VIEW_INDICES).evaluate(baseline)
+        self._prior = DefaultThresholds(
             support, ConfusionCounts.from_matches(self.baseline.thresholded_matches, self.resamples)
         )
-        self.get_replay = lru_cache(maxsize=3)(lambda sources: Replay(capture, sources, keeps_chunks=True))
+        self.get_replay = lru_cache(maxsize=3)(lambda view_indices: Replay(capture, view_indices, keeps_chunks=True))
 
         plan = replace(capture.compile(baseline, Mode.PREDICT), clips_boxes=False, classes=None)
         detections = capture.candidates.detections
-        is_reportable = (detections.source == 0) & (detections.scores > plan.score_thresholds.min())
+        is_reportable = (detections.view_index == 0) & (detections.scores > plan.score_thresholds.min())
         baseline_detections = run_plan(plan, capture.candidates.filter(is_reportable))
         size_frame = baseline.input_config.get_size_frame()
         context = FitContext(capture, support, baseline_detections, self.resamples.independence_weights, size_frame)
@@ -223,7 +223,7 @@ class CrossValidator:
             candidates = select_candidates(plan, chunk.capture.candidates)
             return ChunkState(chunk, candidates, run_steps(plan, candidates))
 
-        return self.get_replay(config.sources).map_chunks(start_chunk)
+        return self.get_replay(config.view_indices).map_chunks(start_chunk)
 
     def _fit_last_step(self, config: TrialConfig, exact: bool) -> tuple[list[ChunkState], dict[int, Any]]:
         plan, index = self.capture.compile(config.recipe, Mode.VAL), len(config.recipe.steps) - 1

@@ -10,15 +10,15 @@ from yolo_postopt.evaluation.capture import Capture
 from yolo_postopt.evaluation.metrics.counts import ConfusionCounts
 from yolo_postopt.evaluation.metrics.image_counts import ImageCounts
 from yolo_postopt.evaluation.metrics.proportions import get_batch_significance
+from yolo_postopt.evaluation.metrics.resampled import ResampledMetrics
 from yolo_postopt.evaluation.replay import Evaluation
 from yolo_postopt.evaluation.resampling import Estimate, ResamplingWeights, compute_margin
-from yolo_postopt.evaluation.metrics.resampled import Scores
 from yolo_postopt.evaluation.statistics import STATISTICS
+from yolo_postopt.objectives.definitions import Objective
+from yolo_postopt.objectives.names import get_builtin_name, is_fraction
 from yolo_postopt.recipe.origin import ClassExpectation, Origin
 from yolo_postopt.structures.class_map import ClassMap
 from yolo_postopt.study.config import ObjectiveOptions
-from yolo_postopt.objectives.names import get_builtin_name, is_fraction
-from yolo_postopt.objectives.definitions import Objective
 from yolo_postopt.study.results import Metrics
 from yolo_postopt.study.selection import ESTIMATED_METRICS
 from yolo_postopt.utils.selection import select_largest
@@ -42,7 +42,7 @@ class Expectation:
         self._reference = reference
         self._objective = objective
         self._resamples = resamples = ResamplingWeights.from_bootstrap(capture, seed, includes_original=True)
-        scores = Scores(evaluation, resamples)
+        scores = ResampledMetrics(evaluation, resamples)
         self._metrics, self._class_metrics = objective.summarize_scores(scores), scores.compute_class_metrics()
         counts = ImageCounts.from_matches(evaluation.thresholded_matches, resamples)
         self._proportions = {

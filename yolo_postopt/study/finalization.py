@@ -5,20 +5,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from yolo_postopt.evaluation.metrics.average_precision import compute_map
-from yolo_postopt.evaluation.capture import BASELINE_SOURCES, Capture
-from yolo_postopt.evaluation.metrics.counts import ConfusionCounts
+from yolo_postopt.evaluation.capture import BASELINE_VIEW_INDICES, Capture
 from yolo_postopt.evaluation.matching import Matches
+from yolo_postopt.evaluation.metrics.average_precision import compute_map
+from yolo_postopt.evaluation.metrics.counts import ConfusionCounts
 from yolo_postopt.evaluation.replay import Evaluation, Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.plan import Mode
+from yolo_postopt.objectives.definitions import Objective
+from yolo_postopt.objectives.support import ClassSupport, DefaultThresholds
 from yolo_postopt.recipe.trust import Trust
 from yolo_postopt.structures.class_map import ClassMap
-from yolo_postopt.objectives.definitions import Objective
 from yolo_postopt.study.results import ConstraintResult, Metrics
 from yolo_postopt.study.summary import summarize_evaluation
-from yolo_postopt.objectives.support import ClassSupport, ThresholdPrior
 
 FoldRecipes = Sequence[tuple[np.ndarray, Recipe]]  # the images of each fold, and the recipe that is fitted without them
 
@@ -31,7 +31,7 @@ class FinalRecipe:
     """
 
     recipe: Recipe
-    sources: tuple[int, ...]
+    view_indices: tuple[int, ...]
     evaluation: Evaluation
     out_of_fold: Evaluation
     metrics: Metrics
@@ -63,23 +63,27 @@ class RecipeFinalizer:
         self._resamples = ResamplingWeights.from_capture(capture)
         if not objective.constraints:
             self._resamples = self._resamples.select_images(distinct_images)
-        evaluation = Replay(capture, BASELINE_SOURCES).evaluate(baseline)
+        evaluation = Replay(capture, BASELINE_VIEW_INDICES).evaluate(baseline)
         self.baseline = FinalRecipe(
-            baseline, BASELINE_SOURCES, evaluation, evaluation, summarize_evaluation(evaluation, capture, objective)
+            baseline,
+            BASELINE_VIEW_INDICES,
+            evaluation,
+            evaluation,
+            summarize_evaluation(evaluation, capture, objective),
         )
-        self._prior = ThresholdPrior(
+        self._prior = DefaultThresholds(
             support, ConfusionCounts.from_matches(evaluation.thresholded_matches, self._resamples)
         )
 
     def sweep_baseline(self, hypothesis_count: int) -> FinalRecipe:
         """Solve the thresholds of the baseline."""
         objective = self._objective.to_sweep_objective()
-        return self.finalize(self.baseline.recipe, BASELINE_SOURCES, hypothesis_count, objective=objective)
+        return self.finalize(self.baseline.recipe, BASELINE_VIEW_INDICES, hypothesis_count, objective=objective)
 
     def finalize(
         self,
         recipe: Recipe,
-        sources: tuple[int, ...],
+        view_indices: tuple[int, ...],
         hypothesis_count: int,
         fold_recipes: FoldRecipes = (),
         objective: Objective | None = None,
@@ -87,8 +91,8 @@ class RecipeFinalizer:
         """Solve the thresholds of `recipe`, whose views are these `sources`, by default for the study's objective."""
         capture = self._capture
         objective = objective or self._objective
-        in_val, in_predict = Replay(capture, sources).match_both_modes(recipe)
-        scored = self._replace_folds(in_predict, sources, fold_recipes) if fold_recipes else in_predict
+        in_val, in_predict = Replay(capture, view_indices).match_both_modes(recipe)
+        scored = self._replace_folds(in_predict, view_indices, fold_recipes) if fold_recipes else in_predict
         recipe = self._solve_thresholds(
             recipe, scored if objective.constraints else in_predict, hypothesis_count, objective
         )
@@ -96,19 +100,19 @@ class RecipeFinalizer:
         out_of_fold = Evaluation(scored if fold_recipes else in_val, scored.apply_thresholds(thresholds))
         if recipe.trust:
             recipe = _record_thresholds(recipe, recipe.trust)
-            in_val, in_predict = Replay(capture, sources).match_both_modes(recipe)
+            in_val, in_predict = Replay(capture, view_indices).match_both_modes(recipe)
         evaluation = Evaluation(in_val, in_predict.apply_thresholds(thresholds))
         constraints = objective.constraints.replace_hypothesis_count(hypothesis_count).certify_on_tuning_images(
             out_of_fold.thresholded_matches, self._resamples, capture.names
         )
         metrics = summarize_evaluation(evaluation, capture, objective)
-        return FinalRecipe(recipe, sources, evaluation, out_of_fold, metrics, constraints)
+        return FinalRecipe(recipe, view_indices, evaluation, out_of_fold, metrics, constraints)
 
-    def _replace_folds(self, matches: Matches, sources: tuple[int, ...], fold_recipes: FoldRecipes) -> Matches:
+    def _replace_folds(self, matches: Matches, view_indices: tuple[int, ...], fold_recipes: FoldRecipes) -> Matches:
         """Images that are in no fold keep their `matches`: the search did not read them."""
         chunks = [matches.take(~np.isin(matches.images, np.concatenate([images for images, _ in fold_recipes])))]
         for images, recipe in fold_recipes:
-            chunk = Replay(self._capture.select_images(images), sources).match(recipe, Mode.PREDICT_CURVE)
+            chunk = Replay(self._capture.select_images(images), view_indices).match(recipe, Mode.PREDICT_CURVE)
             chunks.append(replace(chunk, images=images[chunk.images].astype(chunk.images.dtype)))
         return Matches.merge(chunks)
 

@@ -7,8 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, computed_field, model_seriali
 
 from yolo_postopt.evaluation.resampling import Estimate
 from yolo_postopt.evaluation.statistics import STATISTICS, StatisticsConfig
-from yolo_postopt.recipe.origin import Level
 from yolo_postopt.objectives.outcome import Outcome
+from yolo_postopt.recipe.origin import Level
 
 RESULTS_VERSION = 1
 Verdict = Literal["gain", "uncertain", "none", "infeasible"]

@@ -6,32 +6,33 @@ from dataclasses import dataclass, replace
 import numpy as np
 import optuna
 
-from yolo_postopt.evaluation.capture import BASELINE_SOURCES, Capture
+from yolo_postopt.checks.drift.detection import create_reference_statistics
+from yolo_postopt.evaluation.capture import BASELINE_VIEW_INDICES, Capture
 from yolo_postopt.evaluation.copies import find_distinct_images
-from yolo_postopt.checks.drift.detection import create_output_reference
 from yolo_postopt.evaluation.groups import ensure_group_count
 from yolo_postopt.evaluation.replay import Evaluation, Replay
 from yolo_postopt.evaluation.resampling import Estimate
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.plan import Mode
+from yolo_postopt.objectives.definitions import Objective, create_objective
+from yolo_postopt.objectives.outcome import Outcome
+from yolo_postopt.objectives.support import THRESHOLD_DECIMALS, ClassSupport
+from yolo_postopt.report import trade_offs
+from yolo_postopt.report.guarantee import describe_scope
 from yolo_postopt.structures.class_map import ClassMap
 from yolo_postopt.structures.model_spec import DEFAULT_CONF
 from yolo_postopt.study import summary
-from yolo_postopt.report import trade_offs
 from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.cross_validation import CrossValidator, TrialConfig
 from yolo_postopt.study.expectation import Expectation
 from yolo_postopt.study.finalization import FinalRecipe, RecipeFinalizer
-from yolo_postopt.report.guarantee import describe_scope
 from yolo_postopt.study.holdout import HoldoutEvidence, compare_on_holdout
-from yolo_postopt.objectives.definitions import Objective, create_objective
-from yolo_postopt.objectives.outcome import Outcome
 from yolo_postopt.study.results import ConclusionResult, FloorResult, HoldoutResult, StudyResults, SweepResult, Timings
 from yolo_postopt.study.search.optimizer import Search, Trial
-from yolo_postopt.study.selection import TrialSelector
 from yolo_postopt.study.search.storage import open_optuna_study
-from yolo_postopt.objectives.support import THRESHOLD_DECIMALS, ClassSupport
+from yolo_postopt.study.search.view_space import ViewSearchSpace
+from yolo_postopt.study.selection import TrialSelector
 from yolo_postopt.study.trust import estimate_trust
 from yolo_postopt.study.verdict import (
     Conclusion,
@@ -40,7 +41,6 @@ from yolo_postopt.study.verdict import (
     create_conclusion,
     explain_missing_estimate,
 )
-from yolo_postopt.study.search.view_space import ViewSearchSpace
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.selection import select_randomly
 
@@ -53,7 +53,7 @@ class StudyOutcome:
     """The recipe to save, whose views are these `sources` of the capture, with everything that led to it."""
 
     recipe: Recipe
-    sources: tuple[int, ...]
+    view_indices: tuple[int, ...]
     results: StudyResults
     trials: Sequence[Trial]
     objective: Objective
@@ -103,7 +103,11 @@ def run_study(
     support = ClassSupport.from_capture(searched)
     view_space, untuned_names = _mark_untuned_classes(view_space, support, capture.names)
     image_conf = _select_image_conf(config, objective)
-    trust = estimate_trust(searched, support, view_space.template.input_config) if objective.fades_thresholds else None
+    trust = (
+        estimate_trust(searched, support, view_space.template.input_config)
+        if objective.interpolates_thresholds
+        else None
+    )
     view_space = replace(view_space, template=view_space.template.replace(trust=trust, image_conf=image_conf or None))
     baseline = view_space.create_baseline()
 
@@ -216,10 +220,10 @@ def run_study(
         verdict=conclusion.verdict,
         certified=saved.recipe.compute_behavior_digest() if conclusion.guarantee else None,
         stock_conf=stock_thresholds.astype(float).round(THRESHOLD_DECIMALS).tolist() if objective.constraints else None,
-        output=create_output_reference(saved.recipe, capture, saved.sources),
+        output=create_reference_statistics(saved.recipe, capture, saved.view_indices),
     )
     recipe = saved.recipe.replace(origin=origin)
-    return StudyOutcome(recipe, saved.sources, results, trials, objective, capture, view_space)
+    return StudyOutcome(recipe, saved.view_indices, results, trials, objective, capture, view_space)
 
 
 def _select_image_conf(config: TuningConfig, objective: Objective) -> float:
@@ -250,7 +254,7 @@ def _validate_any_allowed(trials: Sequence[Trial], config: TuningConfig, search:
 
 def _cross_validate_sweep(validator: CrossValidator, baseline: Recipe) -> Evaluation:
     """Return the baseline with each image at the thresholds that are solved without its fold."""
-    matches = Replay(validator.capture, BASELINE_SOURCES).match(baseline, Mode.PREDICT_CURVE)
+    matches = Replay(validator.capture, BASELINE_VIEW_INDICES).match(baseline, Mode.PREDICT_CURVE)
     result = validator.evaluate_matches(baseline, matches, {}, 1, validator.objective.to_sweep_objective())
     out_of_fold = validator.get_out_of_fold_evaluation(result)
     return Evaluation(validator.baseline.all_matches, out_of_fold.thresholded_matches)
@@ -271,18 +275,18 @@ def _finalize_alternatives(
         for fold in range(validator.folds.max() + 1 if result.models else 0)
     ]
     recipe = validator.export_recipe(config, result)
-    tuned = finalizer.finalize(recipe, config.sources, selector.count_hypotheses(config), fold_recipes)
+    tuned = finalizer.finalize(recipe, config.view_indices, selector.count_hypotheses(config), fold_recipes)
     return _Alternatives(baseline=finalizer.baseline, sweep=sweep, reference=reference, tuned=tuned)
 
 
 def _evaluate_holdout(
     load_holdout: HoldoutLoader, alternatives: _Alternatives, objective: Objective, config: TuningConfig
 ) -> _Holdout:
-    sources = list(dict.fromkeys([*BASELINE_SOURCES, *alternatives.tuned.sources]))
-    capture = ensure_group_count(load_holdout(sources)).replace_match_iou(config.match_iou)
+    view_indices = list(dict.fromkeys([*BASELINE_VIEW_INDICES, *alternatives.tuned.view_indices]))
+    capture = ensure_group_count(load_holdout(view_indices)).replace_match_iou(config.match_iou)
 
     def evaluate_recipe(final: FinalRecipe) -> Evaluation:
-        return Replay(capture, tuple(map(sources.index, final.sources))).evaluate(final.recipe)
+        return Replay(capture, tuple(map(view_indices.index, final.view_indices))).evaluate(final.recipe)
 
     baseline, tuned = evaluate_recipe(alternatives.baseline), evaluate_recipe(alternatives.tuned)
     sweep = evaluate_recipe(alternatives.sweep)
@@ -350,4 +354,4 @@ def _summarize_floor(
 
 
 def _time_recipe(final: FinalRecipe, capture: Capture) -> float:
-    return Replay(capture, final.sources).measure_milliseconds(final.recipe)
+    return Replay(capture, final.view_indices).measure_milliseconds(final.recipe)

@@ -10,9 +10,9 @@ from yolo_postopt.evaluation.metrics.counts import MetricArrays
 from yolo_postopt.evaluation.replay import Evaluation
 from yolo_postopt.evaluation.resampling import Estimate, ResamplingWeights
 from yolo_postopt.evaluation.statistics import STATISTICS
+from yolo_postopt.objectives.names import is_fraction
 from yolo_postopt.structures.class_map import ClassMap
 from yolo_postopt.study.cross_validation import CrossValidationResult, CrossValidator, TrialConfig
-from yolo_postopt.objectives.names import is_fraction
 from yolo_postopt.study.search.optimizer import Trial, list_view_trials, remove_double_label_credit
 from yolo_postopt.utils.threads import map_in_threads
 
@@ -52,7 +52,7 @@ class TrialSelector:
             self._rescore_finalists(
                 [{row, *is_predefined.nonzero()[0]} for row in self._find_best_rows(~is_predefined)]
             )
-        complexities = np.array([len(trial.config.recipe.steps) + len(trial.config.sources) for trial in trials])
+        complexities = np.array([len(trial.config.recipe.steps) + len(trial.config.view_indices) for trial in trials])
         deviations = (
             STATISTICS.selection_bias_deviations * ~is_predefined + STATISTICS.complexity_deviations * complexities
         )
@@ -86,8 +86,10 @@ class TrialSelector:
         if not self._validator.objective.ranks_views_by_map or not comparable:
             return is_eligible
         for resample, best_index in enumerate(np.argmax([trial.view_scores for trial in comparable], axis=0)):
-            sources = comparable[best_index].config.sources
-            is_eligible[:, resample] = [trial.config.sources == sources or trial.number == 0 for trial in trials]
+            view_indices = comparable[best_index].config.view_indices
+            is_eligible[:, resample] = [
+                trial.config.view_indices == view_indices or trial.number == 0 for trial in trials
+            ]
         return is_eligible
 
     def _find_best_rows(self, mask: np.ndarray) -> np.ndarray:
@@ -96,11 +98,11 @@ class TrialSelector:
 
     def _list_predefined_finalists(self, resample: int) -> list[int]:
         """Return the rows of the predefined trials that have the best views for their number of passes."""
-        sources = [trial.config.sources for trial in self._trials]
+        view_indices = [trial.config.view_indices for trial in self._trials]
         is_candidate = self._is_predefined & self._has_best_views[:, resample]
         rows = sorted(is_candidate.nonzero()[0].tolist(), key=lambda row: self._scores[row, resample])
-        best_sources = {len(sources[row]): sources[row] for row in rows}.values()
-        return [row for row in rows if sources[row] in best_sources]
+        best_view_indices = {len(view_indices[row]): view_indices[row] for row in rows}.values()
+        return [row for row in rows if view_indices[row] in best_view_indices]
 
     def _rescore_finalists(self, rows_by_resample: Sequence[set[int]]) -> None:
         """Give each resample's finalists their exact results, and exclude the rest."""
@@ -196,7 +198,7 @@ class TrialSelector:
 
         def replace_iou(value: object) -> TrialConfig:
             steps = [first_step.model_copy(update={"iou": value}), *other_steps]
-            return TrialConfig(config.recipe.replace(steps=steps), config.sources)
+            return TrialConfig(config.recipe.replace(steps=steps), config.view_indices)
 
         def compute_class_ap(result: CrossValidationResult) -> np.ndarray:
             return compute_average_precision(result.all_matches, self._bootstrap).mean(axis=2)

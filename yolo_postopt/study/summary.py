@@ -4,18 +4,18 @@ from collections.abc import Sequence
 
 from yolo_postopt.evaluation.capture import Capture
 from yolo_postopt.evaluation.metrics.counts import compute_calibration_error
+from yolo_postopt.evaluation.metrics.resampled import ResampledMetrics
 from yolo_postopt.evaluation.replay import Evaluation
 from yolo_postopt.evaluation.resampling import Estimate, ResamplingWeights
-from yolo_postopt.evaluation.metrics.resampled import Scores
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.plan import Mode
+from yolo_postopt.objectives.definitions import Objective
 from yolo_postopt.structures.class_map import look_up_classes
 from yolo_postopt.study.cross_validation import TrialConfig
-from yolo_postopt.objectives.definitions import Objective
 from yolo_postopt.study.results import ClassMetrics, ClassResult, Metrics, PassResult, TrialResult
 from yolo_postopt.study.search.optimizer import Trial, list_view_trials
-from yolo_postopt.study.selection import TrialSelector
 from yolo_postopt.study.search.view_space import ViewSearchSpace
+from yolo_postopt.study.selection import TrialSelector
 
 
 def summarize_evaluation(evaluation: Evaluation, capture: Capture, objective: Objective) -> Metrics:
@@ -36,7 +36,7 @@ def summarize_classes(
     thresholds = look_up_classes(capture.compile(recipe, Mode.PREDICT).score_thresholds, class_ids)
 
     def list_class_metrics(evaluation: Evaluation) -> list[ClassMetrics]:
-        columns = Scores(evaluation, resamples).compute_class_metrics()
+        columns = ResampledMetrics(evaluation, resamples).compute_class_metrics()
         return [
             ClassMetrics(**{name: column[0, class_id] for name, column in columns.items()}) for class_id in class_ids
         ]
@@ -57,7 +57,7 @@ def summarize_classes(
 
 
 def summarize_trial(trial: Trial, view_space: ViewSearchSpace) -> TrialResult:
-    views, score = list(map(view_space.get_display_name, trial.config.sources)), float(trial.selection_scores[0])
+    views, score = list(map(view_space.get_display_name, trial.config.view_indices)), float(trial.selection_scores[0])
     return TrialResult(
         trial.number, trial.method, views, score, trial.metrics, trial.is_allowed, trial.seconds, trial.parameters
     )
@@ -68,10 +68,12 @@ def summarize_passes(trials: Sequence[Trial], view_space: ViewSearchSpace) -> li
     comparable = list_view_trials(trials)
     results = []
     for pass_count in range(1, view_space.max_passes + 1):
-        matching = (trial for trial in comparable if len(trial.config.sources) == pass_count)
+        matching = (trial for trial in comparable if len(trial.config.view_indices) == pass_count)
         if best := max(matching, key=lambda trial: trial.view_scores[0], default=None):
-            views = list(map(view_space.get_display_name, best.config.sources))
-            milliseconds = sum(view_space.forward_milliseconds.get(source, 0.0) for source in best.config.sources)
+            views = list(map(view_space.get_display_name, best.config.view_indices))
+            milliseconds = sum(
+                view_space.forward_milliseconds.get(view_index, 0.0) for view_index in best.config.view_indices
+            )
             metrics = {name: best.metrics[name] for name in ("objective", "map", "f1")}
             results.append(PassResult(passes=pass_count, views=views, forward_ms=milliseconds, **metrics))
     return results
@@ -79,11 +81,11 @@ def summarize_passes(trials: Sequence[Trial], view_space: ViewSearchSpace) -> li
 
 def compute_padding_gain(selector: TrialSelector, config: TrialConfig, view_space: ViewSearchSpace) -> float | None:
     """Return the mAP that the trial loses without its padding, or None if those views were not captured."""
-    if (sources := view_space.find_unpadded_sources(config.sources)) is None:
+    if (view_indices := view_space.find_unpadded_views(config.view_indices)) is None:
         return None
     unpadded = config
-    if (sources := tuple(dict.fromkeys(sources))) != config.sources:
-        weights = view_space.get_weights(config.recipe, config.sources)
-        unpadded = TrialConfig(view_space.create_recipe(config.recipe.steps, sources, weights), sources)
+    if (view_indices := tuple(dict.fromkeys(view_indices))) != config.view_indices:
+        weights = view_space.get_weights(config.recipe, config.view_indices)
+        unpadded = TrialConfig(view_space.create_recipe(config.recipe.steps, view_indices, weights), view_indices)
     padded_map, unpadded_map = (selector.get_search_result(item).metrics["map"][0] for item in (config, unpadded))
     return float(padded_map - unpadded_map)

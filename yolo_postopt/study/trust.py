@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from yolo_postopt.evaluation.capture import BASELINE_SOURCES, Capture
+from yolo_postopt.evaluation.capture import BASELINE_VIEW_INDICES, Capture
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.evaluation.statistics import STATISTICS
+from yolo_postopt.objectives.support import ClassSupport
 from yolo_postopt.ops.trust import KNOT_STEP, measure_images, measure_sizes
 from yolo_postopt.recipe.trust import KNOTS, Curve, Trust
 from yolo_postopt.recipe.views import InputConfig
 from yolo_postopt.structures.class_map import ClassMap
-from yolo_postopt.objectives.support import ClassSupport
 
 _DECIMALS = 2
 _MIN_PEAK_FRACTION = 0.9
@@ -55,7 +55,9 @@ def estimate_trust(capture: Capture, support: ClassSupport, input_config: InputC
     image_weights = ResamplingWeights.from_capture(capture).independence_weights
     ground_truth = capture.counted_ground_truth
     label_sizes = measure_sizes(ground_truth, capture.candidates.image_sizes, size_frame)
-    mean_sizes, crowding = measure_images(capture.candidates.select_sources(BASELINE_SOURCES), np.ones(1), size_frame).T
+    mean_sizes, crowding = measure_images(
+        capture.candidates.select_views(BASELINE_VIEW_INDICES), np.ones(1), size_frame
+    ).T
     class_trust = _rate_evidence(support.effective_counts, STATISTICS.trust_class_counts)
     get_key = ClassMap(capture.names).get_key
     class_ids = np.flatnonzero((class_trust < 1) & ~support.is_untuned).tolist()

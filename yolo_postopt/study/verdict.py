@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from yolo_postopt.evaluation.resampling import Estimate
 from yolo_postopt.evaluation.statistics import STATISTICS
-from yolo_postopt.report.guarantee import describe_measurements, explain_unmet, format_constraint_name, format_guarantee
-from yolo_postopt.study.holdout import HoldoutEvidence
 from yolo_postopt.objectives.names import describe_objective, format_objective
 from yolo_postopt.objectives.outcome import Outcome
+from yolo_postopt.report.guarantee import describe_measurements, explain_unmet, format_constraint_name, format_guarantee
+from yolo_postopt.study.holdout import HoldoutEvidence
 from yolo_postopt.study.results import ConstraintResult, Verdict
 
 _KEEP_BASELINE, _CHECK_FIRST = "Keep stock NMS", "Check the recipe on other images before you use it"

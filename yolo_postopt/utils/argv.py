@@ -21,7 +21,7 @@ _OPTIONAL_TEXT_KEYS = ("project", "name", "register_model")  # `name=1` is a str
 _CONSTANTS = {"true": True, "false": False, "none": None}
 
 
-def join_words(arguments: Sequence[str]) -> list[str]:
+def join_arguments(arguments: Sequence[str]) -> list[str]:
     """Rejoin what the shell has split: `key = value`, `key= value`, `key=[1, 2]` and `key={a: 1}`."""
     words: list[str] = []
     for index, argument in enumerate(arguments):
@@ -41,7 +41,7 @@ def join_words(arguments: Sequence[str]) -> list[str]:
     return words
 
 
-def parse_word(word: str) -> tuple[str, Any]:
+def parse_argument(word: str) -> tuple[str, Any]:
     """Return the key and value of one argument. A value that is no Python literal is a string."""
     key, _, text = (item.strip() for item in word.removeprefix("--").removesuffix(",").partition("="))
     if not text:

@@ -6,9 +6,9 @@ from helpers.scenes import create_capture, create_noisy_capture
 
 from yolo_postopt import Recipe
 from yolo_postopt.evaluation.metrics.counts import ConfusionCounts
+from yolo_postopt.evaluation.metrics.resampled import ResampledMetrics
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
-from yolo_postopt.evaluation.metrics.resampled import Scores
 
 
 def test_precision_counts_false_positives_on_background_images():
@@ -44,7 +44,9 @@ def test_match_iou_applies_to_counts_and_not_to_map(match_iou, recall, duplicate
     boxes = [[0, 0, 100, 62], [200, 0, 300, 40], [200, 65, 300, 100]]
     capture = create_capture([(boxes, [0.9, 0.8, 0.7], [0, 0, 0], labels, [0, 0])])
     actual, default = (
-        Scores(Replay(item).evaluate(Recipe.load("nms")), ResamplingWeights.from_capture(item)).compute_metrics()
+        ResampledMetrics(
+            Replay(item).evaluate(Recipe.load("nms")), ResamplingWeights.from_capture(item)
+        ).compute_metrics()
         for item in (capture.replace_match_iou(match_iou), capture)
     )
     assert (actual["recall"], actual["duplicates"], actual["map"]) == (recall, duplicates, default["map"])

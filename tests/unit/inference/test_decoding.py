@@ -34,8 +34,8 @@ def test_stock_nms_skips_only_a_single_nms_free_source():
     raw = np.array([[24, 24, 32, 32, 0.9], [24, 24, 32, 33, 0.8]], "f").T.copy()
     transform, nms_free = create_letterbox((0, 0, 64, 64), InputSpec((64, 64))), OutputSpec(1, is_nms_free=True)
     passes = (0, nms_free, rows), (1, nms_free, rows), (2, OutputSpec(1), raw), (3, nms_free, rows), (3, nms_free, rows)
-    outputs = [ForwardOutput(0, source, spec, transform, values) for source, spec, values in passes]
+    outputs = [ForwardOutput(0, view_index, spec, transform, values) for view_index, spec, values in passes]
     candidates = decode_outputs(outputs, CandidateFilter(0.25, multi_label=False))
     selections = [0], [1], [2], [3], [0, 1]
-    counts = [len(run_recipe(Recipe.load("nms"), candidates.select_sources(sources))) for sources in selections]
+    counts = [len(run_recipe(Recipe.load("nms"), candidates.select_views(view_indices))) for view_indices in selections]
     assert counts == [2, 2, 1, 1, 1]

@@ -13,9 +13,9 @@ from yolo_postopt.evaluation.tracing import Trace
 from yolo_postopt.inference.plan import Mode, compile_recipe
 from yolo_postopt.inference.postprocessor import run_plan
 from yolo_postopt.integrations.ultralytics.modes.trackers import TrackerScoreScale
+from yolo_postopt.objectives.definitions import create_objective
 from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.diagnostics.sweeps import _sweep_recipe
-from yolo_postopt.objectives.definitions import create_objective
 
 BOXES = [[0, 0, 50, 50], [100, 100, 150, 150]]
 RECIPE = Recipe(steps=["nms"], conf=0.1, image_conf=0.25)
@@ -57,7 +57,7 @@ def test_withheld_boxes_count_for_map_only():
 @pytest.mark.parametrize(("weight", "expected"), [(1, 0), (2, 2)])
 def test_views_are_averaged_by_weight(weight, expected):
     candidates = CAPTURE.candidates.select_images(np.array([0]))
-    candidates.detections.scores[:], candidates.detections.source[:], candidates.source_count = (0.3, 0.18), (0, 1), 2
+    candidates.detections.scores[:], candidates.detections.view_index[:], candidates.view_count = (0.3, 0.18), (0, 1), 2
     plan = CAPTURE.compile(RECIPE.replace(views=[{"weight": weight}, {}]), Mode.PREDICT)
     assert len(run_plan(plan, candidates)) == expected
 

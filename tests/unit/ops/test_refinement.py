@@ -13,23 +13,23 @@ from yolo_postopt.ops.refinement import select_boxes
 from yolo_postopt.ops.refinement_features import Neighborhood
 from yolo_postopt.structures.model_spec import IMAGE_FRAME, SizeFrame
 
-SOURCE_WEIGHTS = np.array([0.7, 0.3])
+VIEW_WEIGHTS = np.array([0.7, 0.3])
 
 
-def create_two_sources(seed):
+def create_two_views(seed):
     candidates = create_candidates(seed)
-    candidates.detections.source[::3], candidates.source_count = 1, 2
+    candidates.detections.view_index[::3], candidates.view_count = 1, 2
     return candidates
 
 
 @pytest.mark.parametrize("steps", [[{"nms": {"iou": 0.8}}], ["soft_nms", "vote"]])
 @pytest.mark.parametrize("seed", range(3))
 def test_measure_neighborhood_matches_reference_implementation(seed, steps):
-    candidates = create_two_sources(seed)
+    candidates = create_two_views(seed)
     raw, kept = candidates.detections, run_recipe(Recipe(steps=steps), create_candidates(seed))
-    expected = naive.measure_neighborhoods(kept, raw, SOURCE_WEIGHTS)
-    measure_neighborhoods(kept, candidates, SOURCE_WEIGHTS[::-1], IMAGE_FRAME)  # must not stay in the cache
-    table = measure_neighborhoods(kept, candidates, SOURCE_WEIGHTS, SizeFrame(320, 320, 320))
+    expected = naive.measure_neighborhoods(kept, raw, VIEW_WEIGHTS)
+    measure_neighborhoods(kept, candidates, VIEW_WEIGHTS[::-1], IMAGE_FRAME)  # must not stay in the cache
+    table = measure_neighborhoods(kept, candidates, VIEW_WEIGHTS, SizeFrame(320, 320, 320))
     actual = Neighborhood(*table[:, :-8].T, table[:, -8:-4], table[:, -4:])._asdict()
     for name in ("log_gain_x", "log_gain_y"):  # 640 x 480 is halved
         assert actual.pop(name) == pytest.approx(np.log(0.5 / 320))

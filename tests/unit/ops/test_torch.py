@@ -88,9 +88,9 @@ def create_candidates(counts, task="detect"):
             boxes = np.hstack([boxes[:, :2], *forms])
         images.append(validate_detections(boxes, scores, classes))
     candidates = Candidates.from_detections(Detections.concatenate(images), np.full((len(counts), 2), 640, np.float32))
-    count, candidates.source_count = sum(counts), 3
+    count, candidates.view_count = sum(counts), 3
     candidates.detections = candidates.detections.replace(
-        source=rng.integers(0, 3, count), is_top_class=rng.random(count) < 0.8, row=np.arange(count)
+        view_index=rng.integers(0, 3, count), is_top_class=rng.random(count) < 0.8, row=np.arange(count)
     )
     if task == "pose":
         candidates.detections.keypoints = rng.uniform(0, 640, (count, 2, 3)).astype(np.float32)

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from yolo_postopt import PostoptError
-from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.objectives.definitions import create_objective
+from yolo_postopt.study.config import TuningConfig
 
 
 @pytest.mark.parametrize(

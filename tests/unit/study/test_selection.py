@@ -7,9 +7,9 @@ import pytest
 from helpers.scenes import create_capture
 from helpers.synthetic_study import TUNING_CAPTURE, run_synthetic_study
 
+from yolo_postopt.objectives.support import ClassSupport
 from yolo_postopt.study.cross_validation import CrossValidator
 from yolo_postopt.study.selection import TrialSelector
-from yolo_postopt.objectives.support import ClassSupport
 
 
 @pytest.mark.parametrize(("score_margin", "is_selected"), [(0, False), (0.2, True)])

@@ -10,12 +10,12 @@ from helpers.synthetic_study import TUNING_CAPTURE, run_synthetic_study
 from yolo_postopt import Recipe
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.inference.plan import Mode
+from yolo_postopt.objectives.support import ClassSupport
 from yolo_postopt.ops.trust import compute_trust
 from yolo_postopt.recipe.trust import KNOTS
 from yolo_postopt.recipe.views import InputConfig
 from yolo_postopt.study.estimators.base import FitContext
 from yolo_postopt.study.estimators.refine import RefineEstimator
-from yolo_postopt.objectives.support import ClassSupport
 from yolo_postopt.study.trust import estimate_trust
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from yolo_postopt.evaluation.resampling import Estimate
-from yolo_postopt.study.holdout import HoldoutEvidence
 from yolo_postopt.objectives.outcome import Outcome
+from yolo_postopt.study.holdout import HoldoutEvidence
 from yolo_postopt.study.results import ConstraintResult
 from yolo_postopt.study.verdict import ConstraintEvidence, Evidence, create_conclusion
 

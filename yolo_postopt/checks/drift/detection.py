@@ -20,7 +20,7 @@ from yolo_postopt.evaluation.image_statistics import (
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.inference.plan import Mode
-from yolo_postopt.recipe.output_reference import Moments, OutputReference
+from yolo_postopt.recipe.reference_statistics import Moments, ReferenceStatistics
 from yolo_postopt.recipe.schema import RecipeConfig
 from yolo_postopt.structures.class_map import ClassMap
 from yolo_postopt.structures.detections import Detections
@@ -87,12 +87,14 @@ class Comparison(NamedTuple):
     has_drifted: bool
 
 
-def create_output_reference(recipe: RecipeConfig, capture: Capture, sources: Sequence[int]) -> OutputReference:
+def create_reference_statistics(
+    recipe: RecipeConfig, capture: Capture, view_indices: Sequence[int]
+) -> ReferenceStatistics:
     """Return the statistics of what `recipe` outputs for `capture`, whose `sources` are the recipe's views."""
     rng = np.random.default_rng(0)
     if len(capture) > DRIFT.max_reference_images:
         capture = capture.select_images(select_randomly(len(capture), DRIFT.max_reference_images, rng))
-    detections = Replay(capture, tuple(sources)).run(capture.compile(recipe, Mode.PREDICT))
+    detections = Replay(capture, tuple(view_indices)).run(capture.compile(recipe, Mode.PREDICT))
     pixel_values = np.tile(NO_PIXEL_VALUES, (len(capture), 1))
     if side := get_pixel_side(recipe):
         images = rng.permutation(len(capture))[: DRIFT.max_pixel_images]
@@ -104,7 +106,7 @@ def create_output_reference(recipe: RecipeConfig, capture: Capture, sources: Seq
     for (metric, class_id), (mean, deviation, count) in summarize_values(values, capture.get_group_ids()).items():
         entries = overall if class_id is None else classes.setdefault(class_map.get_key(class_id), {})
         entries[metric] = round(mean, _DECIMALS), round(deviation, _DECIMALS), count
-    return OutputReference(images=len(capture), overall=overall, classes=classes)
+    return ReferenceStatistics(images=len(capture), overall=overall, classes=classes)
 
 
 def _select_classes(capture: Capture, detections: Detections) -> list[int]:
@@ -115,7 +117,7 @@ def _select_classes(capture: Capture, detections: Detections) -> list[int]:
     return selected.tolist() if len(class_ids) > 1 else []
 
 
-def read_reference(reference: OutputReference, names: Sequence[str]) -> Summary:
+def read_reference(reference: ReferenceStatistics, names: Sequence[str]) -> Summary:
     """Return the statistics of `reference` by class id, for a model with these class `names`."""
     class_map = ClassMap(names)
     summary = {StatisticKey(metric): moments for metric, moments in reference.overall.items()}

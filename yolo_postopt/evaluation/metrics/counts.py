@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from yolo_postopt.evaluation.metrics.image_counts import ImageCounts
 from yolo_postopt.evaluation.matching import Matches
+from yolo_postopt.evaluation.metrics.image_counts import ImageCounts
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.evaluation.statistics import STATISTICS
 

@@ -6,7 +6,7 @@ from yolo_postopt.evaluation.replay import Evaluation
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 
 
-class Scores:
+class ResampledMetrics:
     def __init__(self, evaluation: Evaluation, resamples: ResamplingWeights) -> None:
         self.counts = ConfusionCounts.from_matches(evaluation.thresholded_matches, resamples)
         self._average_precision = compute_average_precision(evaluation.all_matches, resamples)

@@ -51,8 +51,7 @@ class ModelBundle:
 def create_bundle(models: Sequence[Any], task: str | None, fingerprint: str) -> Iterator[ModelBundle]:
     """Copy the main model and any ensemble members, or raise `PostoptError` if they do not have `fingerprint`."""
     with require_ultralytics():
-        from yolo_postopt.integrations.ultralytics.model import loading
-        from yolo_postopt.integrations.ultralytics.model import weights
+        from yolo_postopt.integrations.ultralytics.model import loading, weights
 
     model = loading.load_model(models[0], task)
     members = loading.resolve_member_paths(models[1:])

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from yolo_postopt.objectives.names import COUNT_OBJECTIVES
 from yolo_postopt.recipe.schema import RecipeConfig
 from yolo_postopt.structures.class_map import ClassMap
-from yolo_postopt.objectives.names import COUNT_OBJECTIVES
 
 
 def _escape_name(name: str) -> str:

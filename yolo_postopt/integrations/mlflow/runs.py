@@ -17,8 +17,8 @@ from yolo_postopt.integrations.mlflow.parameters import (
 )
 from yolo_postopt.integrations.mlflow.store import RunRecord
 from yolo_postopt.integrations.mlflow.worker import write_run
-from yolo_postopt.recipe.presets import is_mlflow_uri
 from yolo_postopt.recipe.schema import RecipeConfig
+from yolo_postopt.recipe.uris import find_downloader
 from yolo_postopt.utils.logging import LOGGER
 
 _LIBRARIES = ("yolo-postopt", "ultralytics", "torch", "numba", "numpy", "optuna", "mlflow")
@@ -29,7 +29,7 @@ def get_library_versions() -> dict[str, str]:
 
 
 def _get_recipe_name(source: str) -> str:
-    return source.partition("/")[2] if is_mlflow_uri(source) else Path(source).stem
+    return source.partition("/")[2] if find_downloader(source) else Path(source).stem
 
 
 def _log_run(name: str, params: Mapping[str, Any], metrics: Mapping[str, Any], texts: Mapping[str, str]) -> None:

@@ -28,14 +28,14 @@ DEFAULT_IOU = 0.55
 FusedScore = Literal["source_mean", "weighted", "avg", "max", "box_and_model_avg", "absent_model_aware_avg"]
 _FORMULAS = get_args(FusedScore)
 # Columns of a cluster's totals, with s a member's score and w its source's weight. `_SOURCE_*` count each source once.
-_MEMBER_COUNT, _W, _WS, _WSS, _MAX_WS, _SOURCE_W, _SOURCE_WS, _SOURCE_FLAGS = range(8)
+_MEMBER_COUNT, _W, _WS, _WSS, _MAX_WS, _VIEW_W, _VIEW_WS, _VIEW_FLAGS = range(8)
 _MAX_CLUSTER = (1 << 32) - 1
 
 
 @operation
 def apply_wbf(
     detections: Detections,
-    source_weights: np.ndarray,
+    view_weights: np.ndarray,
     iou_thresholds: np.ndarray,
     min_score: float,
     formula: str,
@@ -43,16 +43,16 @@ def apply_wbf(
     agnostic: bool = False,
 ) -> Detections:
     """Run `ops.wbf` on a batch whose boxes have the field `source`."""
-    if min_score > 0 or not source_weights.all():
-        has_weight = (source_weights > 0)[detections.source]
+    if min_score > 0 or not view_weights.all():
+        has_weight = (view_weights > 0)[detections.view_index]
         detections = detections.filter((detections.scores >= np.float32(min_score)) & has_weight)
-    sources, offsets = detections.source, detections.offsets
+    view_indices, offsets = detections.view_index, detections.offsets
     classes = np.zeros(len(detections), np.int64) if agnostic else detections.classes
-    order = argsort_descending((detections.scores * source_weights[sources]).astype(np.float32), offsets)
+    order = argsort_descending((detections.scores * view_weights[view_indices]).astype(np.float32), offsets)
     order = order[argsort_ascending(classes[order].astype(np.uint32), offsets)]
     boxes, keypoints = detections.boxes.copy(), flatten_keypoints(detections).copy()
     fused_scores = _fuse_clusters(
-        boxes, keypoints, detections.scores, classes, sources, offsets, order, source_weights, iou_thresholds,
+        boxes, keypoints, detections.scores, classes, view_indices, offsets, order, view_weights, iou_thresholds,
         get_overlap_type(detections), _FORMULAS.index(formula),
     )  # fmt: skip
     rows = (fused_scores >= 0).nonzero()[0]
@@ -63,21 +63,23 @@ def apply_wbf(
 
 
 @inline_helper
-def _compute_fused_score(totals: np.ndarray, cluster: int, formula: int, sources: tuple[int, float, float]) -> float:
+def _compute_fused_score(
+    totals: np.ndarray, cluster: int, formula: int, view_indices: tuple[int, float, float]
+) -> float:
     """`formula` indexes `FusedScore`. `sources` holds their number, their total weight and their maximum weight."""
-    (source_count, total_weight, max_weight), weighted_sum = sources, totals[cluster, _WS]
+    (view_count, total_weight, max_weight), weighted_sum = view_indices, totals[cluster, _WS]
     if formula == 0:
-        return totals[cluster, _SOURCE_WS] / total_weight
+        return totals[cluster, _VIEW_WS] / total_weight
     if formula == 1:
         return totals[cluster, _WSS] / max2(weighted_sum, 1e-300)
     if formula == 2:
         member_count = totals[cluster, _MEMBER_COUNT]
-        return weighted_sum / member_count * min2(member_count, source_count) / total_weight
+        return weighted_sum / member_count * min2(member_count, view_count) / total_weight
     if formula == 3:
         return totals[cluster, _MAX_WS] / max_weight
     if formula == 4:
-        return weighted_sum / totals[cluster, _W] * totals[cluster, _SOURCE_W] / total_weight
-    return weighted_sum / (totals[cluster, _W] + total_weight - totals[cluster, _SOURCE_W])
+        return weighted_sum / totals[cluster, _W] * totals[cluster, _VIEW_W] / total_weight
+    return weighted_sum / (totals[cluster, _W] + total_weight - totals[cluster, _VIEW_W])
 
 
 @kernel
@@ -86,10 +88,10 @@ def _fuse_clusters(
     keypoints: np.ndarray,
     scores: np.ndarray,
     classes: np.ndarray,
-    sources: np.ndarray,
+    view_indices: np.ndarray,
     offsets: np.ndarray,
     order: np.ndarray,
-    source_weights: np.ndarray,
+    view_weights: np.ndarray,
     iou_thresholds: np.ndarray,
     overlap_type: int,
     formula: int,
@@ -98,12 +100,12 @@ def _fuse_clusters(
     capacity, total_weight, max_weight = 0, 0.0, 0.0
     for image in range(len(offsets) - 1):
         capacity = max2(capacity, offsets[image + 1] - offsets[image])
-    for weight in source_weights:
+    for weight in view_weights:
         total_weight, max_weight = total_weight + weight, max2(max_weight, weight)
-    source_summary = len(source_weights), total_weight, max_weight
+    view_summary = len(view_weights), total_weight, max_weight
     geometries, ious = np.empty((5, capacity), np.float32), np.empty(capacity, np.float32)
     first_rows, sums = np.empty(capacity, np.int64), np.empty((capacity, BOX_SUM_COUNT + keypoints.shape[1]))
-    totals = np.empty((capacity, _SOURCE_FLAGS + len(source_weights)))
+    totals = np.empty((capacity, _VIEW_FLAGS + len(view_weights)))
     fused_scores, iou_bits, zero = np.empty(len(boxes), np.float32), ious.view(np.int32), np.int64(0)
     for image in range(len(offsets) - 1):
         class_id, cluster_count = -1, 0
@@ -120,7 +122,7 @@ def _fuse_clusters(
                 cluster_count += 1
                 clear_row(sums, cluster)
                 clear_row(totals, cluster)
-            first_row, weight = first_rows[cluster], source_weights[sources[row]]
+            first_row, weight = first_rows[cluster], view_weights[view_indices[row]]
             weighted_score = weight * scores[row]
             accumulate_box(sums, cluster, boxes, keypoints, row, weighted_score, boxes[first_row, -1])
             write_mean(sums, cluster, boxes, keypoints, first_row)
@@ -130,10 +132,10 @@ def _fuse_clusters(
             totals[cluster, _WS] += weighted_score
             totals[cluster, _WSS] += weighted_score * scores[row]
             totals[cluster, _MAX_WS] = max2(totals[cluster, _MAX_WS], weighted_score)
-            if not totals[cluster, _SOURCE_FLAGS + sources[row]]:
-                totals[cluster, _SOURCE_FLAGS + sources[row]] = 1
-                totals[cluster, _SOURCE_W] += weight
-                totals[cluster, _SOURCE_WS] += weighted_score
+            if not totals[cluster, _VIEW_FLAGS + view_indices[row]]:
+                totals[cluster, _VIEW_FLAGS + view_indices[row]] = 1
+                totals[cluster, _VIEW_W] += weight
+                totals[cluster, _VIEW_WS] += weighted_score
             fused_scores[row] = -1
-            fused_scores[first_row] = min2(_compute_fused_score(totals, cluster, formula, source_summary), 1)
+            fused_scores[first_row] = min2(_compute_fused_score(totals, cluster, formula, view_summary), 1)
     return fused_scores

@@ -36,10 +36,10 @@ COLUMN_COUNT = _RECORD_TYPE.itemsize // 4
 
 @operation
 def measure_features(
-    detections: Detections, candidates: Candidates, source_weights: np.ndarray, size_frame: SizeFrame
+    detections: Detections, candidates: Candidates, view_weights: np.ndarray, size_frame: SizeFrame
 ) -> Features:
-    """Return the features of each box. `source_weights` sum to 1."""
-    neighborhoods = measure_neighborhoods(detections, candidates, source_weights, size_frame)
+    """Return the features of each box. `view_weights` sum to 1."""
+    neighborhoods = measure_neighborhoods(detections, candidates, view_weights, size_frame)
     return Features(*compute_feature_rows(detections.scores, neighborhoods))
 
 
@@ -66,21 +66,21 @@ def compute_feature_rows(scores: np.ndarray, neighborhoods: np.ndarray) -> tuple
 
 
 def measure_neighborhoods(
-    detections: Detections, candidates: Candidates, source_weights: np.ndarray, size_frame: SizeFrame
+    detections: Detections, candidates: Candidates, view_weights: np.ndarray, size_frame: SizeFrame
 ) -> np.ndarray:
     """Return per box a row with the values of `Neighborhood`."""
-    raw, weights_key = candidates.detections, source_weights.tobytes()
+    raw, weights_key = candidates.detections, view_weights.tobytes()
     raw_index, cached = get_spatial_index(raw)[1], candidates.cache.get("neighborhood")
     if cached is None or cached[0] != weights_key:
         tables = _tabulate_candidates(
-            raw.boxes, raw.scores, raw.classes, raw.source, raw.offsets, raw_index[2], source_weights
+            raw.boxes, raw.scores, raw.classes, raw.view_index, raw.offsets, raw_index[2], view_weights
         )
         cached = candidates.cache["neighborhood"] = weights_key, *tables
     _, voters, context = cached
     return _measure_boxes(
         detections.boxes, detections.scores, detections.classes, detections.index, detections.offsets,
         get_spatial_index(detections)[1], raw.offsets, raw_index, voters, context, candidates.image_sizes,
-        tuple(size_frame), get_overlap_type(detections), source_weights,
+        tuple(size_frame), get_overlap_type(detections), view_weights,
     )  # fmt: skip
 
 
@@ -99,10 +99,10 @@ def _tabulate_candidates(
     boxes: np.ndarray,
     scores: np.ndarray,
     classes: np.ndarray,
-    sources: np.ndarray,
+    view_indices: np.ndarray,
     offsets: np.ndarray,
     order: np.ndarray,
-    source_weights: np.ndarray,
+    view_weights: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return `(7, N)` boxes, votes, weights and sources in `order`, and `(N, 7)` values from `candidate_score` on."""
     voters, context = np.empty((7, len(boxes)), np.float32), np.empty((len(boxes), 7), np.float32)
@@ -112,10 +112,10 @@ def _tabulate_candidates(
             last, maximum, total, weight, log_width, log_height = first, 0.0, 0.0, 0.0, 0.0, 0.0
             while last < stop and classes[order[last]] == classes[order[first]]:
                 row = order[last]
-                score, vote = scores[row], scores[row] * source_weights[sources[row]]
+                score, vote = scores[row], scores[row] * view_weights[view_indices[row]]
                 voters[0, last], voters[1, last], voters[2, last], voters[3, last] = compute_bounding_box(boxes, row)
-                voters[4, last], voters[5, last] = vote, source_weights[sources[row]]
-                voters[6, last] = sources[row]
+                voters[4, last], voters[5, last] = vote, view_weights[view_indices[row]]
+                voters[6, last] = view_indices[row]
                 width, height = measure_box_sides(boxes, row)
                 maximum, total, weight = max2(maximum, score), total + vote, weight + vote * score
                 log_width += vote * score * math.log(width)
@@ -159,15 +159,15 @@ def _measure_agreement(
     ious: np.ndarray, voters: np.ndarray, low: int, high: int, max_iou: float, power: int, best_votes: np.ndarray
 ) -> float:
     """Return the agreement for this `power` of the closeness. `best_votes` is a buffer with an entry per source."""
-    for source in range(len(best_votes)):
-        best_votes[source] = 0
+    for view_index in range(len(best_votes)):
+        best_votes[view_index] = 0
     best_score = 0.0
     for index in range(low, high):
         if ious[index] > MIN_NEIGHBOR_IOU and voters[5, index] > 0:
             closeness = min2((ious[index] - MIN_NEIGHBOR_IOU) / (max_iou - MIN_NEIGHBOR_IOU), 1.0)
             vote = voters[4, index] * closeness**power
-            source = int(voters[6, index])
-            best_votes[source] = max2(best_votes[source], vote)
+            view_index = int(voters[6, index])
+            best_votes[view_index] = max2(best_votes[view_index], vote)
             best_score = max2(best_score, vote / voters[5, index])
     mean_score = 0.0
     for vote in best_votes:
@@ -180,22 +180,25 @@ def _scan_better_boxes(
     ious: np.ndarray, ranked: np.ndarray, low: int, high: int, rank: float, area: float
 ) -> tuple[float, ...]:
     """Return the values from `max_iou` to `outside`. `ranked` has each box's rank, score and area."""
-    max_iou = shadow_2 = shadow_4 = inside = outside = np.int32(0)
-    shadow_sum = _ZERO
+    max_iou = overlap_score_2 = overlap_score_4 = inside = outside = np.int32(0)
+    overlap_score_sum = _ZERO
     for index in range(np.uint64(low), np.uint64(high)):
         iou = ious[index] if ranked[0, index] < rank else _ZERO
         score, other_area = ranked[1, index], ranked[2, index]
         shadow, intersection = score * iou * iou, iou / (_ONE + iou) * (area + other_area)
         own_fraction, other_fraction = min2(intersection / area, _ONE), min2(intersection / other_area, _ONE)
-        max_iou, shadow_2 = max2(max_iou, to_bits(iou)), max2(shadow_2, to_bits(shadow))
-        shadow_4, shadow_sum = max2(shadow_4, to_bits(shadow * iou * iou)), shadow_sum + shadow
+        max_iou, overlap_score_2 = max2(max_iou, to_bits(iou)), max2(overlap_score_2, to_bits(shadow))
+        overlap_score_4, overlap_score_sum = (
+            max2(overlap_score_4, to_bits(shadow * iou * iou)),
+            overlap_score_sum + shadow,
+        )
         inside = max2(inside, to_bits(score * own_fraction * own_fraction))
         outside = max2(outside, to_bits(score * other_fraction * other_fraction))
     return (
         to_float(max_iou),
-        to_float(shadow_2),
-        to_float(shadow_4),
-        shadow_sum,
+        to_float(overlap_score_2),
+        to_float(overlap_score_4),
+        overlap_score_sum,
         to_float(inside),
         to_float(outside),
     )
@@ -216,17 +219,17 @@ def _measure_boxes(
     image_sizes: np.ndarray,
     size_frame: tuple[int, int, int],
     overlap_type: int,
-    source_weights: np.ndarray,
+    view_weights: np.ndarray,
 ) -> np.ndarray:
     (geometries, keys, order), (raw_geometries, raw_keys, _) = spatial_index, raw_spatial_index
     out = np.empty((len(boxes), COLUMN_COUNT), np.float32)
     ious, ranked = np.empty(len(context), np.float32), np.empty((3, len(boxes)), np.float32)
     class_starts = np.empty(len(boxes), np.int64)  # the first sorted index of its class, where `counts` counts it
     counts = np.zeros(len(boxes), np.float32)
-    best_votes = np.empty(len(source_weights), np.float64)
+    best_votes = np.empty(len(view_weights), np.float64)
     max_iou = MAX_ROTATED_IOU if boxes.shape[1] == 5 else 1.0
     concentration = 0.0
-    for weight in source_weights:
+    for weight in view_weights:
         concentration += weight * weight
     for image in range(len(offsets) - 1):
         start, stop = offsets[image], offsets[image + 1]

@@ -40,7 +40,7 @@ _RETAINED_SCORE, TRANSITION_WIDTH = 0.5, 0.2
 class RescoringModel(NamedTuple):
     """`coefficients` and `size_ranges` are class tables."""
 
-    source_weights: np.ndarray
+    view_weights: np.ndarray
     coefficients: np.ndarray
     size_ranges: np.ndarray | None
     size_frame: SizeFrame
@@ -50,7 +50,7 @@ class RescoringModel(NamedTuple):
 @operation
 def apply_model(detections: Detections, candidates: Candidates, model: RescoringModel) -> Detections:
     """Run the `rescore` step on a batch."""
-    features = compute_features(detections, candidates, model.source_weights, model.size_frame)
+    features = compute_features(detections, candidates, model.view_weights, model.size_frame)
     min_scores: np.ndarray | float = 0.0
     if model.size_ranges is not None:
         min_scores = clamp_sizes(features, detections.scores, detections.classes, model.size_ranges)
@@ -58,18 +58,18 @@ def apply_model(detections: Detections, candidates: Candidates, model: Rescoring
 
 
 def compute_features(
-    detections: Detections, candidates: Candidates, source_weights: np.ndarray, size_frame: SizeFrame = IMAGE_FRAME
+    detections: Detections, candidates: Candidates, view_weights: np.ndarray, size_frame: SizeFrame = IMAGE_FRAME
 ) -> np.ndarray:
-    """Return `(len(detections), len(FEATURES))` float32. `source_weights` sum to 1."""
-    raw, weights_key = candidates.detections, source_weights.tobytes()
+    """Return `(len(detections), len(FEATURES))` float32. `view_weights` sum to 1."""
+    raw, weights_key = candidates.detections, view_weights.tobytes()
     # The leading features of a box that no step has moved are the same in every trial.
     cached = candidates.cache.get("rescoring")
     if cached is None or cached[0] != weights_key:
         cached = candidates.cache["rescoring"] = weights_key, np.zeros((len(raw), _CANDIDATE_FEATURE_COUNT), np.float32)
     return _compute_features(
         detections.boxes, detections.scores, detections.classes, detections.index, detections.offsets,
-        get_spatial_index(detections, True)[1], raw.boxes, raw.scores, raw.source, raw.offsets,
-        get_spatial_index(raw)[1], source_weights, candidates.image_sizes, tuple(size_frame),
+        get_spatial_index(detections, True)[1], raw.boxes, raw.scores, raw.view_index, raw.offsets,
+        get_spatial_index(raw)[1], view_weights, candidates.image_sizes, tuple(size_frame),
         get_overlap_type(detections), cached[1],
     )  # fmt: skip
 
@@ -212,23 +212,23 @@ def _compute_features(
     spatial_index: SpatialIndex,
     raw_boxes: np.ndarray,
     raw_scores: np.ndarray,
-    raw_sources: np.ndarray,
+    raw_view_indices: np.ndarray,
     raw_offsets: np.ndarray,
     raw_spatial_index: SpatialIndex,
-    source_weights: np.ndarray,
+    view_weights: np.ndarray,
     image_sizes: np.ndarray,
     size_frame: tuple[int, int, int],
     overlap_type: int,
     cache: np.ndarray,
 ) -> np.ndarray:
     (geometries, keys, order), (raw_geometries, raw_keys, raw_order) = spatial_index, raw_spatial_index
-    ious, source_maxima = np.empty(len(raw_boxes) + 1, np.float32), np.empty(len(source_weights), np.float32)
+    ious, view_maxima = np.empty(len(raw_boxes) + 1, np.float32), np.empty(len(view_weights), np.float32)
     out, one_geometry = np.empty((len(boxes), _FEATURE_COUNT), np.float32), np.empty((5, 1), np.float32)
     zero = np.int64(0)
     # In the order of the spatial indices, so that a search range is contiguous in memory.
     votes, attributes = np.empty(len(raw_boxes), np.float32), np.empty((3, len(boxes)), np.int32)
     for index in range(len(raw_boxes)):
-        votes[index] = raw_scores[raw_order[index]] * source_weights[raw_sources[raw_order[index]]]
+        votes[index] = raw_scores[raw_order[index]] * view_weights[raw_view_indices[raw_order[index]]]
     for index in range(len(boxes)):
         attributes[0, index], attributes[1, index] = order[index], classes[order[index]]
         attributes[2, index] = to_bits(scores[order[index]])
@@ -253,17 +253,17 @@ def _compute_features(
                 for column, support in enumerate((support_50, support_70, support_85)):
                     out[row, column] = math.log((prior + support) / prior / 10)
                 out[row, _AGREEMENT], out[row, 4] = (prior / 2 + weighted_iou) / (prior + support_50), 0
-                if len(source_weights) > 1:
-                    for source in range(len(source_weights)):
-                        source_maxima[source] = 0
+                if len(view_weights) > 1:
+                    for view_index in range(len(view_weights)):
+                        view_maxima[view_index] = 0
                     for sorted_index in range(np.uint64(low), np.uint64(high)):
                         if ious[sorted_index] > _SUPPORT_IOU:
-                            source = raw_sources[raw_order[sorted_index]]
-                            source_maxima[source] = max2(source_maxima[source], raw_scores[raw_order[sorted_index]])
+                            view_index = raw_view_indices[raw_order[sorted_index]]
+                            view_maxima[view_index] = max2(view_maxima[view_index], raw_scores[raw_order[sorted_index]])
                     mean, maximum = 0.0, prior
-                    for source in range(len(source_weights)):
-                        mean += source_weights[source] * source_maxima[source]
-                        maximum = max2(maximum, source_maxima[source])
+                    for view_index in range(len(view_weights)):
+                        mean += view_weights[view_index] * view_maxima[view_index]
+                        maximum = max2(maximum, view_maxima[view_index])
                     out[row, 4] = math.log(max2(mean, prior) / maximum)
                 for column in range(_CANDIDATE_FEATURE_COUNT * is_unmoved):
                     cache[raw_row, column] = out[row, column]

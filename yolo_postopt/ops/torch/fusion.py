@@ -15,7 +15,7 @@ from yolo_postopt.ops.numba.fusion import apply_wbf
 from yolo_postopt.ops.torch.overlap import compute_overlaps, match_pairs, order_pairs
 from yolo_postopt.ops.torch.padded import PaddedDetections, flatten_rows, restore_keypoint_shape, select_top_rows
 from yolo_postopt.ops.torch.tensors import count_rows, gather_vectors, rank_rows, script_if_tracing, to_tensor
-from yolo_postopt.ops.torch.voting import compute_source_maxima, compute_votes, count_quarter_turns
+from yolo_postopt.ops.torch.voting import compute_view_maxima, compute_votes, count_quarter_turns
 
 _BLOCK_SIZE = 48
 _MIN_WEIGHT = 1e-12
@@ -95,20 +95,22 @@ def _assign_clusters(table: Tensor, is_rotated: bool, block_size: int) -> tuple[
 
 
 def _compute_fused_scores(
-    is_member: Tensor, members: PaddedDetections, source_weights: np.ndarray, formula: str
+    is_member: Tensor, members: PaddedDetections, view_weights: np.ndarray, formula: str
 ) -> Tensor:
-    weights, scores = look_up(members.source, source_weights), members.scores
+    weights, scores = look_up(members.view_index, view_weights), members.scores
     columns = torch.stack([weights * 0 + 1, weights, weights * scores, weights * scores * scores], 2)
     count, weight, weighted_sum, weighted_squares = (is_member @ columns).unbind(2)
-    table, total_weight = to_tensor(source_weights, scores), float(source_weights.sum())
-    maxima = compute_source_maxima(is_member, members, len(source_weights)) * table
-    is_from_source = torch.stack([(members.source == source).float() for source in range(len(source_weights))], 2)
-    present_weight = ((is_member @ is_from_source).clamp(max=1.0) * table).sum(2)
+    table, total_weight = to_tensor(view_weights, scores), float(view_weights.sum())
+    maxima = compute_view_maxima(is_member, members, len(view_weights)) * table
+    is_from_view = torch.stack(
+        [(members.view_index == view_index).float() for view_index in range(len(view_weights))], 2
+    )
+    present_weight = ((is_member @ is_from_view).clamp(max=1.0) * table).sum(2)
     formulas = {
         "source_mean": lambda: maxima.sum(2) / total_weight,
         "weighted": lambda: weighted_squares / weighted_sum.clamp(min=_MIN_WEIGHT),
-        "avg": lambda: weighted_sum / count.clamp(min=1.0) * count.clamp(max=len(source_weights)) / total_weight,
-        "max": lambda: maxima.amax(2) / float(source_weights.max()),
+        "avg": lambda: weighted_sum / count.clamp(min=1.0) * count.clamp(max=len(view_weights)) / total_weight,
+        "max": lambda: maxima.amax(2) / float(view_weights.max()),
         "box_and_model_avg": lambda: weighted_sum / weight.clamp(min=_MIN_WEIGHT) * present_weight / total_weight,
         "absent_model_aware_avg": lambda: weighted_sum / (weight + total_weight - present_weight),
     }
@@ -118,18 +120,18 @@ def _compute_fused_scores(
 @implements(apply_wbf)
 def _apply_wbf(
     detections: PaddedDetections,
-    source_weights: np.ndarray,
+    view_weights: np.ndarray,
     iou_thresholds: np.ndarray,
     min_score: float,
     formula: str,
     *,
     agnostic: bool = False,
 ) -> PaddedDetections:
-    members = detections.mask((detections.scores >= min_score) & (look_up(detections.source, source_weights) > 0))
-    keys = torch.where(members.is_valid, compute_votes(members, source_weights), -1.0)
+    members = detections.mask((detections.scores >= min_score) & (look_up(detections.view_index, view_weights) > 0))
+    keys = torch.where(members.is_valid, compute_votes(members, view_weights), -1.0)
     members = members.take(select_top_rows(keys, False, None))
     classes, is_valid = members.classes * int(not agnostic), members.is_valid
-    weights = compute_votes(members, source_weights).clamp(min=_MIN_WEIGHT) * is_valid.float()
+    weights = compute_votes(members, view_weights).clamp(min=_MIN_WEIGHT) * is_valid.float()
     thresholds = torch.where(is_valid, look_up(classes, iou_thresholds), 2.0)  # padding joins no cluster
     table = torch.cat([torch.stack([classes.float(), thresholds, weights], 2), members.boxes], 2)
     leaders, sums = _assign_clusters(table, members.is_rotated, _BLOCK_SIZE)
@@ -142,5 +144,5 @@ def _apply_wbf(
         fused.keypoints = restore_keypoint_shape(
             _compute_means(torch.cat([sums[:, :, :1], keypoint_sums], 2)), keypoints
         )
-    scores = _compute_fused_scores(is_member, members, source_weights, formula)
+    scores = _compute_fused_scores(is_member, members, view_weights, formula)
     return fused.replace_scores(scores)

@@ -12,14 +12,14 @@ from yolo_postopt.ops.torch.padded import PaddedDetections
 def _compute_image_scores(
     detections: PaddedDetections,
     candidates: PaddedDetections,
-    source_weights: np.ndarray,
+    view_weights: np.ndarray,
     classes: tuple[int, ...] | None,
 ) -> Tensor:
     scores = candidates.scores.relu()
     if classes is not None:
         scores = scores * is_member(candidates.classes, classes).float()
     image_scores = detections.scores * 0
-    for source in source_weights.nonzero()[0].tolist():
-        best_scores = (scores * (candidates.source == source).float()).amax(1, keepdim=True)
-        image_scores = image_scores + float(source_weights[source]) * best_scores
+    for view_index in view_weights.nonzero()[0].tolist():
+        best_scores = (scores * (candidates.view_index == view_index).float()).amax(1, keepdim=True)
+        image_scores = image_scores + float(view_weights[view_index]) * best_scores
     return image_scores

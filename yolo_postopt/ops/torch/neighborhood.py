@@ -29,22 +29,22 @@ def _get_aligned_boxes(detections: PaddedDetections) -> Tensor:
     return compute_bounding_boxes(detections.boxes) if detections.is_rotated else detections.boxes
 
 
-def _measure_agreement(closeness: Tensor, voters: PaddedDetections, source_weights: np.ndarray) -> Tensor:
+def _measure_agreement(closeness: Tensor, voters: PaddedDetections, view_weights: np.ndarray) -> Tensor:
     """Return each box's agreement, from this power of its `closeness` to each voter."""
-    sources = source_weights.nonzero()[0].tolist()
-    if len(sources) == 1:
+    view_indices = view_weights.nonzero()[0].tolist()
+    if len(view_indices) == 1:
         return closeness[:, :, 0] * 0 + 1
-    scores = (voters.scores.relu() * (voters.source == source).float() for source in sources)
+    scores = (voters.scores.relu() * (voters.view_index == view_index).float() for view_index in view_indices)
     best_scores = torch.stack([(closeness * values.unsqueeze(1)).amax(2) for values in scores], 2)
-    mean_scores = (best_scores * to_tensor(source_weights[sources], best_scores)).sum(2)
+    mean_scores = (best_scores * to_tensor(view_weights[view_indices], best_scores)).sum(2)
     return (mean_scores + AGREEMENT_MARGIN) / (best_scores.amax(2) + AGREEMENT_MARGIN)
 
 
 def _compare_with_candidates(
-    detections: PaddedDetections, voters: PaddedDetections, source_weights: np.ndarray
+    detections: PaddedDetections, voters: PaddedDetections, view_weights: np.ndarray
 ) -> Values:
     scores = voters.scores.relu()
-    weights = look_up(voters.source, source_weights) * voters.is_valid.float()
+    weights = look_up(voters.view_index, view_weights) * voters.is_valid.float()
     votes, is_same_class = scores * weights, match_pairs(detections.classes.float(), voters.classes.float()).float()
     log_sides, squares = measure_sides(voters).clamp(min=MIN_SIDE).log(), (votes * scores).unsqueeze(2)
     class_sums = is_same_class @ torch.cat([votes.unsqueeze(2), squares, squares * log_sides], 2)
@@ -62,13 +62,13 @@ def _compare_with_candidates(
     for power in (1, 4):
         offsets = powers[power] @ weighted_boxes - supports[power] * boxes
         values[f"offset_{power}"] = (offsets / torch.cat([sides, sides], 2)).unbind(2)
-        values[f"agreement_{power}"] = _measure_agreement(powers[power], voters, source_weights)
+        values[f"agreement_{power}"] = _measure_agreement(powers[power], voters, view_weights)
     candidate_scores = scores.gather(1, detections.index)
     return values | {
         **{f"support_{power}": support.flatten(1) for power, support in supports.items()},
         "count_4": (powers[4] @ weights.unsqueeze(2)).flatten(1),
         "candidate_score": candidate_scores,
-        "concentration": candidate_scores * 0 + float(source_weights @ source_weights),
+        "concentration": candidate_scores * 0 + float(view_weights @ view_weights),
         "class_max": (is_same_class * scores.unsqueeze(1)).amax(2),
         "image_max": candidate_scores * 0 + scores.amax(1, keepdim=True),
     }
@@ -87,9 +87,9 @@ def _compare_with_better_boxes(detections: PaddedDetections, sides: Tensor) -> V
     return {
         "rank": is_better.sum(2),
         "max_iou": ious.amax(2),
-        "shadow_2": shadows.amax(2),
-        "shadow_4": (shadows * squares).amax(2),
-        "shadow_sum": shadows.sum(2),
+        "overlap_score_2": shadows.amax(2),
+        "overlap_score_4": (shadows * squares).amax(2),
+        "overlap_score_sum": shadows.sum(2),
         "inside": (own_fractions * own_fractions * scores).amax(2),
         "outside": (other_fractions * other_fractions * scores).amax(2),
     }
@@ -97,17 +97,17 @@ def _compare_with_better_boxes(detections: PaddedDetections, sides: Tensor) -> V
 
 @implements(measure_features)
 def _measure_features(
-    detections: PaddedDetections, candidates: PaddedCandidates, source_weights: np.ndarray, size_frame: SizeFrame
+    detections: PaddedDetections, candidates: PaddedCandidates, view_weights: np.ndarray, size_frame: SizeFrame
 ) -> Features:
     sides, log_gain = measure_sides(detections).clamp(min=MIN_SIDE), -math.log(max(size_frame.reference, 1))
     log_width, log_height = sides.log().unbind(2)
-    around = Neighborhood(
+    neighborhood = Neighborhood(
         log_width=log_width,
         log_height=log_height,
         log_gain_x=log_gain,
         log_gain_y=log_gain,
-        **_compare_with_candidates(detections, candidates.detections, source_weights),  # type: ignore[arg-type]
+        **_compare_with_candidates(detections, candidates.detections, view_weights),  # type: ignore[arg-type]
         **_compare_with_better_boxes(detections, sides),
     )
-    fields = compute_features(detections.scores, around)
+    fields = compute_features(detections.scores, neighborhood)
     return Features(*(torch.stack(field, -1) if isinstance(field, tuple) else field for field in fields))

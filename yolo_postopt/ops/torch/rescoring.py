@@ -9,24 +9,24 @@ from yolo_postopt.ops.numba import rescoring
 from yolo_postopt.ops.torch.overlap import compute_overlaps, match_pairs, order_pairs
 from yolo_postopt.ops.torch.padded import PaddedCandidates, PaddedDetections
 from yolo_postopt.ops.torch.tensors import rank_rows, to_tensor
-from yolo_postopt.ops.torch.voting import compute_class_overlaps, compute_source_maxima, compute_votes
+from yolo_postopt.ops.torch.voting import compute_class_overlaps, compute_view_maxima, compute_votes
 from yolo_postopt.structures.model_spec import DEFAULT_CONF, DEFAULT_MIN_SCORE
 
 Features = dict[str, Tensor]
 
 
-def _compute_support(detections: PaddedDetections, voters: PaddedDetections, source_weights: np.ndarray) -> Features:
+def _compute_support(detections: PaddedDetections, voters: PaddedDetections, view_weights: np.ndarray) -> Features:
     """Return the features that compare a box with the candidates."""
-    ious, votes = compute_class_overlaps(detections, voters), compute_votes(voters, source_weights).unsqueeze(2)
+    ious, votes = compute_class_overlaps(detections, voters), compute_votes(voters, view_weights).unsqueeze(2)
     origins = voters.take(detections.index)
     prior = origins.scores.relu() / 10 + 1e-9
     is_member = {level: (ious > level / 100).float() for level in (50, 70, 85)}
     supports = {level: (mask @ votes).flatten(1) for level, mask in is_member.items()}
     features = {f"support_{level}": ((prior + support) / prior / 10).log() for level, support in supports.items()}
     features["agreement"] = (prior / 2 + ((is_member[50] * ious) @ votes).flatten(1)) / (prior + supports[50])
-    if len(source_weights) > 1:
-        maxima = compute_source_maxima(is_member[50], voters, len(source_weights))
-        mean = (maxima * to_tensor(source_weights, maxima)).sum(2)
+    if len(view_weights) > 1:
+        maxima = compute_view_maxima(is_member[50], voters, len(view_weights))
+        mean = (maxima * to_tensor(view_weights, maxima)).sum(2)
         features["sources"] = (torch.max(mean, prior) / torch.max(maxima.amax(2), prior)).log()
     boxes, origin_boxes = (item.boxes.reshape(-1, 1, 4 + item.is_rotated) for item in (detections, origins))
     steadiness = compute_overlaps(boxes, origin_boxes, detections.is_rotated).reshape(prior.shape[0], -1)
@@ -81,7 +81,7 @@ def _apply_model(
     detections: PaddedDetections, candidates: PaddedCandidates, model: rescoring.RescoringModel
 ) -> PaddedDetections:
     scores = detections.scores.clamp(1e-6, 1 - 1e-6)
-    features = _compute_support(detections, candidates.detections, model.source_weights)  # type: ignore[arg-type]
+    features = _compute_support(detections, candidates.detections, model.view_weights)  # type: ignore[arg-type]
     features |= _compute_crowding(detections, scores)
     sizes, min_scores = _compute_sizes(detections, model.size_frame.reference), scores * 0
     if model.size_ranges is not None:

@@ -26,10 +26,10 @@ def _measure_sizes(detections: PaddedDetections, tables: TrustTables) -> Tensor:
 
 @implements(compute_trust)
 def _compute_trust(
-    detections: PaddedDetections, candidates: PaddedCandidates, source_weights: np.ndarray, tables: TrustTables
+    detections: PaddedDetections, candidates: PaddedCandidates, view_weights: np.ndarray, tables: TrustTables
 ) -> Tensor:
     raw: Any = candidates.detections
-    weights = look_up(raw.source, source_weights) * raw.scores.relu() * raw.scores
+    weights = look_up(raw.view_index, view_weights) * raw.scores.relu() * raw.scores
     mass = weights.sum(1, keepdim=True)
     mean_sizes = (weights * _measure_sizes(raw, tables)).sum(1, keepdim=True) / mass.clamp(min=1e-7)
     crowding = (mass + MIN_MASS).log() / 2

@@ -19,15 +19,15 @@ def compute_class_overlaps(detections: PaddedDetections, voters: PaddedDetection
     return ious * match_pairs(detections.classes.float(), voters.classes.float()).float()
 
 
-def compute_votes(voters: PaddedDetections, source_weights: np.ndarray) -> Tensor:
+def compute_votes(voters: PaddedDetections, view_weights: np.ndarray) -> Tensor:
     """Return each voter's score times its source's weight; 0 for padding."""
-    return voters.scores.relu() * look_up(voters.source, source_weights)
+    return voters.scores.relu() * look_up(voters.view_index, view_weights)
 
 
-def compute_source_maxima(is_member: Tensor, voters: PaddedDetections, source_count: int) -> Tensor:
-    """Return `(batch, boxes, source_count)`: each source's highest score among a box's members, or 0."""
-    per_source = (voters.scores.relu() * (voters.source == source).float() for source in range(source_count))
-    return torch.stack([(is_member * scores.unsqueeze(1)).amax(2) for scores in per_source], 2)
+def compute_view_maxima(is_member: Tensor, voters: PaddedDetections, view_count: int) -> Tensor:
+    """Return `(batch, boxes, view_count)`: each source's highest score among a box's members, or 0."""
+    per_view = (voters.scores.relu() * (voters.view_index == view_index).float() for view_index in range(view_count))
+    return torch.stack([(is_member * scores.unsqueeze(1)).amax(2) for scores in per_view], 2)
 
 
 def count_quarter_turns(angles: Tensor, reference_angles: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,14 +49,14 @@ def _average_rotated(boxes: Tensor, voter_boxes: Tensor, weights: Tensor) -> Ten
 def _apply_voting(
     detections: PaddedDetections,
     voters: PaddedDetections,
-    source_weights: np.ndarray,
+    view_weights: np.ndarray,
     iou_thresholds: np.ndarray,
     min_score: float,
 ) -> tuple[PaddedDetections, Tensor]:
     # No IoU exceeds a threshold of 2.
     thresholds = torch.where(detections.scores >= min_score, look_up(detections.classes, iou_thresholds), 2.0)
     is_member = (compute_class_overlaps(detections, voters) > thresholds.unsqueeze(2)).float()
-    votes = compute_votes(voters, source_weights).unsqueeze(2)
+    votes = compute_votes(voters, view_weights).unsqueeze(2)
     totals = is_member @ votes
     has_voters, totals = totals > 0, totals.clamp(min=1e-12)
     if detections.is_rotated:
@@ -67,6 +67,6 @@ def _apply_voting(
     if (keypoints := detections.keypoints) is not None and voters.keypoints is not None:
         means = is_member @ (flatten_rows(voters.keypoints) * votes) / totals
         moved.keypoints = restore_keypoint_shape(torch.where(has_voters, means, flatten_rows(keypoints)), keypoints)
-    maxima = compute_source_maxima(is_member, voters, len(source_weights))
-    mean, maximum = (maxima * to_tensor(source_weights, maxima)).sum(2), maxima.amax(2)
+    maxima = compute_view_maxima(is_member, voters, len(view_weights))
+    mean, maximum = (maxima * to_tensor(view_weights, maxima)).sum(2), maxima.amax(2)
     return moved, torch.where(maximum > 0, (mean / maximum.clamp(min=1e-12)).clamp(max=1.0), 1.0)

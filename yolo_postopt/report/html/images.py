@@ -11,7 +11,7 @@ import numpy as np
 from yolo_postopt.report.overlays import Overlay, create_error_overlays, format_role_counts
 from yolo_postopt.study.diagnostics import Diagnostics
 
-PICTURE_COUNT = 4
+IMAGE_COUNT = 4
 _MAX_SIDE = 640
 _MAX_JPEG_BYTES = 250_000
 _MAX_OVERLAYS = 600
@@ -19,7 +19,7 @@ ImageReader = Callable[[str], np.ndarray | None]  # returns BGR, or None if the 
 
 
 @dataclass(frozen=True)
-class Picture:
+class ReportImage:
     """`panels` has, by title, the overlays and a summary of them."""
 
     index: int
@@ -41,15 +41,15 @@ def _encode_jpeg(image: np.ndarray) -> str:
     return base64.b64encode(encoded.tobytes()).decode()
 
 
-def create_pictures(diagnostics: Diagnostics, changes: np.ndarray, read_image: ImageReader) -> list[Picture]:
+def create_images(diagnostics: Diagnostics, changes: np.ndarray, read_image: ImageReader) -> list[ReportImage]:
     """Return the images with the largest positive `changes`."""
     sample, pictures = diagnostics.sample, []
-    for index in np.argsort(-changes, kind="stable")[:PICTURE_COUNT].tolist():
+    for index in np.argsort(-changes, kind="stable")[:IMAGE_COUNT].tolist():
         if changes[index] > 0 and (image := read_image(sample.files[index])) is not None:
             panels = {}
             for title, errors in (("Stock", diagnostics.baseline_errors), ("Recipe", diagnostics.tuned_errors)):
                 overlays = create_error_overlays(errors, index)
                 panels[title] = overlays[-_MAX_OVERLAYS:], format_role_counts(overlays)
             size = sample.candidates.image_sizes[index].tolist()
-            pictures.append(Picture(index, Path(sample.files[index]).name, size, _encode_jpeg(image), panels))
+            pictures.append(ReportImage(index, Path(sample.files[index]).name, size, _encode_jpeg(image), panels))
     return pictures

@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
-from yolo_postopt.recipe.schema import RecipeConfig
-from yolo_postopt.report.html import charts
-from yolo_postopt.report import console
-from yolo_postopt.report.html.images import ImageReader, create_pictures
-from yolo_postopt.structures.model_spec import DEFAULT_CONF
-from yolo_postopt.study.diagnostics import Diagnostics
-from yolo_postopt.study.diagnostics.sizes import SizeRecall
-from yolo_postopt.study.diagnostics.sweeps import OBJECTIVE_CONFS, OPERATING_CONFS, Sweeps
 from yolo_postopt.objectives.names import (
     COUNT_OBJECTIVES,
     describe_objective,
     format_objective,
     is_fraction,
 )
+from yolo_postopt.recipe.schema import RecipeConfig
+from yolo_postopt.report import console
+from yolo_postopt.report.html import charts
+from yolo_postopt.report.html.images import ImageReader, create_images
+from yolo_postopt.structures.model_spec import DEFAULT_CONF
+from yolo_postopt.study.diagnostics import Diagnostics
+from yolo_postopt.study.diagnostics.sizes import SizeRecall
+from yolo_postopt.study.diagnostics.sweeps import OBJECTIVE_CONFS, OPERATING_CONFS, Sweeps
 from yolo_postopt.study.results import StudyResults, TrialResult
 
 
@@ -132,7 +132,7 @@ def render_report(
     """Return the page. Without `read_image`, it has no pictures."""
     sample, sweeps, reductions = diagnostics.sample, diagnostics.sweeps, diagnostics.error_reductions
     improved, worsened = (
-        create_pictures(diagnostics, changes, read_image) if read_image else [] for changes in (reductions, -reductions)
+        create_images(diagnostics, changes, read_image) if read_image else [] for changes in (reductions, -reductions)
     )
     scale, title = 100 if is_fraction(results.objective) else 1, f"Objective '{results.objective}'"
     median_conf = float(np.median([row.conf for row in results.classes]))

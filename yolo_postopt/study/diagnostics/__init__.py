@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from yolo_postopt.evaluation.capture import BASELINE_SOURCES, Capture
+from yolo_postopt.evaluation.capture import BASELINE_VIEW_INDICES, Capture
 from yolo_postopt.evaluation.error_analysis import ErrorAnalysis
 from yolo_postopt.study.diagnostics.sizes import SizeRecall, compute_size_recalls
 from yolo_postopt.study.diagnostics.sweeps import Sweeps, compute_sweeps
@@ -35,16 +35,16 @@ class Diagnostics:
 def _sample_images(outcome: StudyOutcome, seed: int) -> Capture:
     capture = outcome.capture
     order = np.random.default_rng(seed).permutation(len(capture))[:MAX_IMAGES]
-    totals = np.diff(capture.candidates.detections.offsets)[order].cumsum() / capture.candidates.source_count
-    cost = len(outcome.sources) * (_ROTATED_COST if capture.ground_truth.is_rotated else 1)
+    totals = np.diff(capture.candidates.detections.offsets)[order].cumsum() / capture.candidates.view_count
+    cost = len(outcome.view_indices) * (_ROTATED_COST if capture.ground_truth.is_rotated else 1)
     count = max(int(totals.searchsorted(MAX_CANDIDATES / cost)), _MIN_IMAGES)
     return capture if count >= len(capture) else capture.select_images(np.sort(order[:count]))
 
 
 def compute_diagnostics(outcome: StudyOutcome, seed: int) -> Diagnostics:
     sample = _sample_images(outcome, seed)
-    baseline = ErrorAnalysis.from_recipe(outcome.view_space.create_baseline(), sample, BASELINE_SOURCES)
-    tuned = ErrorAnalysis.from_recipe(outcome.recipe, sample, outcome.sources)
+    baseline = ErrorAnalysis.from_recipe(outcome.view_space.create_baseline(), sample, BASELINE_VIEW_INDICES)
+    tuned = ErrorAnalysis.from_recipe(outcome.recipe, sample, outcome.view_indices)
     return Diagnostics(
         sample=sample,
         baseline_errors=baseline,

@@ -4,17 +4,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from yolo_postopt.evaluation.metrics.average_precision import compute_map
-from yolo_postopt.evaluation.capture import BASELINE_SOURCES, Capture
-from yolo_postopt.evaluation.metrics.counts import ConfusionCounts, MetricArrays
+from yolo_postopt.evaluation.capture import BASELINE_VIEW_INDICES, Capture
 from yolo_postopt.evaluation.matching import Matches
+from yolo_postopt.evaluation.metrics.average_precision import compute_map
+from yolo_postopt.evaluation.metrics.counts import ConfusionCounts, MetricArrays
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.inference.plan import Mode, Plan
+from yolo_postopt.objectives.definitions import Objective
 from yolo_postopt.ops.image_scores import score_images
 from yolo_postopt.recipe.schema import RecipeConfig
 from yolo_postopt.steps.nms import Nms
-from yolo_postopt.objectives.definitions import Objective
 from yolo_postopt.study.runner import StudyOutcome
 
 NMS_IOUS = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
@@ -60,7 +60,7 @@ def _compute_curve(matches: Matches, ground_truth_count: int) -> list[tuple[floa
 def _limit_scores(matches: Matches, replay: Replay, plan: Plan) -> Matches:
     """Return `matches` with each score as the `conf=` up to which the box is reported, given `min_image_score`."""
     chunk_scores = replay.map_chunks(
-        lambda chunk: score_images(chunk.capture.candidates.detections, plan.source_weights, plan.classes)
+        lambda chunk: score_images(chunk.capture.candidates.detections, plan.view_weights, plan.classes)
     )
     image_scores = np.concatenate(chunk_scores)[matches.images]
     scores = np.where(image_scores > plan.min_image_score, matches.scores, np.minimum(matches.scores, image_scores))
@@ -93,7 +93,10 @@ def _sweep_recipe(
 
 def compute_sweeps(outcome: StudyOutcome, sample: Capture) -> Sweeps:
     baseline, objective = outcome.view_space.create_baseline(), outcome.objective
-    replay, needs_nms = Replay(sample, BASELINE_SOURCES, keeps_chunks=True), 0 not in sample.candidates.nms_free_sources
+    replay, needs_nms = (
+        Replay(sample, BASELINE_VIEW_INDICES, keeps_chunks=True),
+        0 not in sample.candidates.nms_free_views,
+    )
     baseline_iou = sample.model_spec.predict_iou if needs_nms and baseline.steps else None
     baseline_sweep = _sweep_recipe(baseline, replay, objective, OPERATING_CONFS)
     nms = {
@@ -102,5 +105,5 @@ def compute_sweeps(outcome: StudyOutcome, sample: Capture) -> Sweeps:
         else _sweep_recipe(baseline.replace(steps=[Nms(iou=iou, stock=needs_nms)]), replay, objective)
         for iou in NMS_IOUS
     }
-    tuned = _sweep_recipe(outcome.recipe, Replay(sample, outcome.sources), objective, OPERATING_CONFS)
+    tuned = _sweep_recipe(outcome.recipe, Replay(sample, outcome.view_indices), objective, OPERATING_CONFS)
     return Sweeps(nms, baseline_sweep, tuned, baseline_iou)

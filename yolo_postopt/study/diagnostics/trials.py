@@ -44,11 +44,11 @@ def list_best_by_method(outcome: StudyOutcome, sample: Capture) -> list[MethodRe
 def _time_trial(config: TrialConfig, sample: Capture) -> float:
     """Time it as the study times its recipe, but a slow one on a few images only."""
     probe = sample.select_images(select_evenly(len(sample), _PROBE_IMAGE_COUNT))
-    estimate = Replay(probe, config.sources).measure_milliseconds(config.recipe)
+    estimate = Replay(probe, config.view_indices).measure_milliseconds(config.recipe)
     return (
         estimate
         if estimate > _SLOW_MILLISECONDS
-        else Replay(sample, config.sources).measure_milliseconds(config.recipe)
+        else Replay(sample, config.view_indices).measure_milliseconds(config.recipe)
     )
 
 

@@ -11,11 +11,11 @@ from yolo_postopt.evaluation.capture import Capture
 from yolo_postopt.evaluation.matching import Matches
 from yolo_postopt.evaluation.replay import Chunk
 from yolo_postopt.evaluation.statistics import STATISTICS
+from yolo_postopt.objectives.support import ClassSupport
 from yolo_postopt.steps.base import Step
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.detections import Detections
 from yolo_postopt.structures.model_spec import IMAGE_FRAME, SizeFrame
-from yolo_postopt.objectives.support import ClassSupport
 
 ESTIMATOR_TYPES: dict[type[Step], type["Estimator"]] = {}
 
@@ -52,7 +52,7 @@ class Estimator(ABC):
         self.context = context
 
     @abstractmethod
-    def compute_features(self, detections: Detections, candidates: Candidates, source_weights: np.ndarray) -> Any:
+    def compute_features(self, detections: Detections, candidates: Candidates, view_weights: np.ndarray) -> Any:
         """Return the features of the step's input for one chunk of images."""
 
     @abstractmethod

@@ -65,9 +65,9 @@ class RefineEstimator(Estimator):
         return round(low - STATISTICS.size_margin, _DECIMALS), round(high + STATISTICS.size_margin, _DECIMALS)
 
     def compute_features(
-        self, detections: Detections, candidates: Candidates, source_weights: np.ndarray
+        self, detections: Detections, candidates: Candidates, view_weights: np.ndarray
     ) -> tuple[Detections, Features]:
-        return refinement.select_boxes(detections, candidates, source_weights, self.context.size_frame)
+        return refinement.select_boxes(detections, candidates, view_weights, self.context.size_frame)
 
     def create_training_set(
         self, detections: Detections, features: tuple[Detections, Features], chunk: Chunk

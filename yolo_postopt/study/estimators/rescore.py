@@ -125,8 +125,8 @@ class RescoreEstimator(Estimator):
                 row_ranges[-1] = min(row_ranges[-1, 0], low), max(row_ranges[-1, 1], high)
         return ranges.round(3)
 
-    def compute_features(self, detections: Detections, candidates: Candidates, source_weights: np.ndarray) -> Features:
-        values = rescoring.compute_features(detections, candidates, source_weights, self.context.size_frame)
+    def compute_features(self, detections: Detections, candidates: Candidates, view_weights: np.ndarray) -> Features:
+        values = rescoring.compute_features(detections, candidates, view_weights, self.context.size_frame)
         min_scores = rescoring.clamp_sizes(values, detections.scores, detections.classes, self._size_range_table)
         return Features(values, min_scores)
 

@@ -13,7 +13,7 @@ import numpy as np
 import optuna
 from optuna.trial import FrozenTrial
 
-from yolo_postopt.evaluation.capture import BASELINE_SOURCES, Capture
+from yolo_postopt.evaluation.capture import BASELINE_VIEW_INDICES, Capture
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.steps.base import Domain, Range
@@ -96,12 +96,12 @@ class Search:
         """Search until done or until Ctrl-C, and return the trials."""
         try:
             self._run_baseline()
-            sources = self._select_sources()
-            for point in self._generate_points(sources):
-                self.is_stopped_early = point is None and self._is_futile()
+            view_indices = self._select_views()
+            for point in self._generate_points(view_indices):
+                self.is_stopped_early = point is None and self._should_stop_search()
                 if self._is_done() or self.is_stopped_early:
                     break
-                self._run_sampled(sources) if point is None else self._run_point(point, sources)
+                self._run_sampled(view_indices) if point is None else self._run_point(point, view_indices)
         except KeyboardInterrupt:
             if not self._list_finished():
                 raise
@@ -116,7 +116,7 @@ class Search:
     def _is_done(self) -> bool:
         return len(self._list_finished()) >= self._config.max_trials
 
-    def _is_futile(self) -> bool:
+    def _should_stop_search(self) -> bool:
         """Whether a search of the default length may stop, because no searched trial is close to being selected.
 
         One is selected if it leads the predefined trials by `selection_bias_deviations` standard errors. Here the error
@@ -137,29 +137,29 @@ class Search:
         standard_error = np.sqrt((len(fold_leads) - 1) * np.var(fold_leads))
         return bool(lead <= STATISTICS.futility_deviations * standard_error)
 
-    def _select_sources(self) -> tuple[int, ...]:
+    def _select_views(self) -> tuple[int, ...]:
         """Greedily add the view that helps most, under the first predefined recipe."""
         view_space = self._view_space
-        if view_space.fixed_sources is not None:
-            return view_space.fixed_sources
+        if view_space.fixed_view_indices is not None:
+            return view_space.fixed_view_indices
         selected: tuple[int, ...] = ()
         best_scores = {}
         while len(selected) < view_space.max_passes:
             scores = {
-                sources: _get_view_scores(self._run_point(self._predefined_points[0], sources))[0]
-                for sources in view_space.list_extensions(selected)
+                view_indices: _get_view_scores(self._run_point(self._predefined_points[0], view_indices))[0]
+                for view_indices in view_space.list_extensions(selected)
                 if not self._is_done()
             }
             if not scores:
                 break
             selected = max(scores, key=scores.__getitem__)
             best_scores[selected] = scores[selected]
-        return max(best_scores, key=best_scores.__getitem__, default=view_space.eligible_sources[:1])
+        return max(best_scores, key=best_scores.__getitem__, default=view_space.eligible_view_indices[:1])
 
-    def _generate_points(self, sources: tuple[int, ...]) -> Iterator[Point | None]:
+    def _generate_points(self, view_indices: tuple[int, ...]) -> Iterator[Point | None]:
         """Yield the fixed points, then None for each point that the sampler is to propose."""
         if self._config.sampler == "grid":
-            points = list(enumerate_grid(partial(self._suggest_parameters, sources=sources)))
+            points = list(enumerate_grid(partial(self._suggest_parameters, view_indices=view_indices)))
             self.grid_size = len(points)
             order = np.random.default_rng(self._config.seed).permutation(len(points))  # unbiased if it is cut short
             yield from (points[index] for index in order)
@@ -167,25 +167,25 @@ class Search:
             yield from self._predefined_points + self._space.list_suppressor_points()
             yield from repeat(None, self._config.max_trials)
 
-    def _suggest_parameters(self, suggest: Suggest, sources: tuple[int, ...]) -> tuple[Any, dict[str, float]]:
+    def _suggest_parameters(self, suggest: Suggest, view_indices: tuple[int, ...]) -> tuple[Any, dict[str, float]]:
         """Return a trial's steps and member weights."""
         is_single_class = len(self._validator.capture.names) == 1 or self._view_space.template.input_config.single_cls
-        steps = self._space.suggest_steps(suggest, len(sources), is_single_class=is_single_class)
-        members = list(dict.fromkeys(map(self._view_space.get_member, sources)))
+        steps = self._space.suggest_steps(suggest, len(view_indices), is_single_class=is_single_class)
+        members = list(dict.fromkeys(map(self._view_space.get_member, view_indices)))
         return steps, self._space.suggest_weights(suggest, members)
 
-    def _suggest_config(self, suggest: Suggest, sources: tuple[int, ...]) -> TrialConfig:
-        steps, weights = self._suggest_parameters(suggest, sources)
-        return TrialConfig(self._view_space.create_recipe(steps, sources, weights), sources)
+    def _suggest_config(self, suggest: Suggest, view_indices: tuple[int, ...]) -> TrialConfig:
+        steps, weights = self._suggest_parameters(suggest, view_indices)
+        return TrialConfig(self._view_space.create_recipe(steps, view_indices, weights), view_indices)
 
     def _run_baseline(self) -> None:
         baseline = self._view_space.create_baseline()
-        config = TrialConfig(self._view_space.create_recipe(baseline.steps, BASELINE_SOURCES, {}))
+        config = TrialConfig(self._view_space.create_recipe(baseline.steps, BASELINE_VIEW_INDICES, {}))
         predict_iou = baseline.input_config.predict_iou
         parameters = {"method": "nms", "nms.iou": DEFAULT_IOU if predict_iou is None else predict_iou}
         self._run_fixed(config, parameters, {}, is_predefined=True)
 
-    def _run_point(self, point: Point, sources: tuple[int, ...]) -> _Record:
+    def _run_point(self, point: Point, view_indices: tuple[int, ...]) -> _Record:
         """Run the search space's nearest recipe to `point`."""
         parameters, distributions = {}, {}
 
@@ -194,7 +194,7 @@ class Search:
             parameters[name] = find_nearest_value(domain, point.get(name))
             return parameters[name]
 
-        config = self._suggest_config(suggest, sources)
+        config = self._suggest_config(suggest, view_indices)
         return self._run_fixed(config, parameters, distributions, is_predefined=point in self._predefined_points)
 
     def _run_fixed(
@@ -216,7 +216,7 @@ class Search:
         self._study.add_trial(trial)
         self._on_trial(self._load_trial(trial))
 
-    def _run_sampled(self, sources: tuple[int, ...]) -> None:
+    def _run_sampled(self, view_indices: tuple[int, ...]) -> None:
         trial, parameters = self._history.ask(), {}
 
         def suggest(name: str, domain: Domain) -> Any:
@@ -228,7 +228,7 @@ class Search:
                 parameters[name] = trial.suggest_categorical(name, domain)
             return parameters[name]
 
-        record = self._evaluate(self._suggest_config(suggest, sources), parameters, is_predefined=False)
+        record = self._evaluate(self._suggest_config(suggest, view_indices), parameters, is_predefined=False)
         self._history.tell(trial, _get_value(record))
         self._add_trial(record, trial.params, trial.distributions)
 
@@ -236,10 +236,13 @@ class Search:
         """Return a trial's record, in JSON values so that any Optuna storage can hold it."""
         key, start = compute_trial_key(config), time.perf_counter()
         if key not in self._records:
-            result, is_allowed = self._validator.evaluate_trial(config), self._view_space.is_allowed(config.sources)
+            result, is_allowed = (
+                self._validator.evaluate_trial(config),
+                self._view_space.is_allowed(config.view_indices),
+            )
             if self._config.max_ms is not None and is_allowed:
                 fitted = config.recipe.replace(steps=[step.simulate_fit() for step in config.recipe.steps])
-                milliseconds = self._validator.get_replay(config.sources).measure_milliseconds(fitted)
+                milliseconds = self._validator.get_replay(config.view_indices).measure_milliseconds(fitted)
                 self.min_milliseconds = min(self.min_milliseconds, milliseconds)
                 is_allowed = milliseconds <= self._config.max_ms
             self._records[key] = {
@@ -247,8 +250,8 @@ class Search:
                 "scoring": self._scoring,
                 "recipe": {
                     "steps": config.recipe.to_dict()["steps"],
-                    "weights": self._view_space.get_weights(config.recipe, config.sources),
-                    "sources": list(config.sources),
+                    "weights": self._view_space.get_weights(config.recipe, config.view_indices),
+                    "sources": list(config.view_indices),
                 },
                 "metrics": {name: float(result.metrics[name][0]) for name in _RECORDED_METRICS},
                 "merit": result.selection_scores.tolist(),
@@ -256,16 +259,16 @@ class Search:
                 "allowed": is_allowed,
             }
             if self._validator.objective.ranks_views_by_map:
-                view_scores = result.weighted_map - STATISTICS.min_pass_gain * len(config.sources)
+                view_scores = result.weighted_map - STATISTICS.min_pass_gain * len(config.view_indices)
                 self._records[key]["view_merit"] = view_scores.tolist()
         seconds = time.perf_counter() - start
         return self._records[key] | {"parameters": parameters, "usual": is_predefined, "seconds": seconds}
 
     def _load_config(self, record: _Record) -> TrialConfig:
         stored = record["recipe"]
-        sources = tuple(stored["sources"])
-        recipe = self._view_space.create_recipe(Recipe(steps=stored["steps"]).steps, sources, stored["weights"])
-        return TrialConfig(recipe, sources)
+        view_indices = tuple(stored["sources"])
+        recipe = self._view_space.create_recipe(Recipe(steps=stored["steps"]).steps, view_indices, stored["weights"])
+        return TrialConfig(recipe, view_indices)
 
     def _get_comparable_record(self, trial: FrozenTrial) -> _Record:
         """Return a trial's record, scored again if it was scored in another way. The storage keeps its own."""
@@ -310,7 +313,7 @@ def remove_double_label_credit(scores: np.ndarray, penalties: np.ndarray, is_pre
 
 def compute_trial_key(config: TrialConfig) -> str:
     """Return the text that identifies a trial in a stored study. It must never change for a released step."""
-    return f"{config.sources} {[view.weight for view in config.recipe.views]} {config.recipe.steps!r}"
+    return f"{config.view_indices} {[view.weight for view in config.recipe.views]} {config.recipe.steps!r}"
 
 
 def _compute_scoring_fingerprint(capture: Capture, template: Recipe) -> str:

@@ -43,8 +43,8 @@ class Method:
                 domains[key] = replace(domain, high=values[-1])
         return replace(self, domains=domains)
 
-    def suggest_step(self, suggest: Suggest, source_count: int) -> Step:
-        fixed = self.step_type.get_fixed_parameters(source_count)
+    def suggest_step(self, suggest: Suggest, view_count: int) -> Step:
+        fixed = self.step_type.get_fixed_parameters(view_count)
         searched = {
             key: suggest(f"{self.name}.{key}", domain) for key, domain in self.domains.items() if key not in fixed
         }
@@ -174,12 +174,12 @@ class SearchSpace:
             for method in (*self.suppressors.values(), *self.optional_methods)
         }
 
-    def suggest_steps(self, suggest: Suggest, source_count: int, *, is_single_class: bool) -> list[Step]:
-        steps = [self.suppressors[suggest("method", tuple(self.suppressors))].suggest_step(suggest, source_count)]
+    def suggest_steps(self, suggest: Suggest, view_count: int, *, is_single_class: bool) -> list[Step]:
+        steps = [self.suppressors[suggest("method", tuple(self.suppressors))].suggest_step(suggest, view_count)]
         for method in self.optional_methods:
             has_effect = not (is_single_class and method.step_type.needs_multiple_classes)
             if has_effect and suggest(method.name, (True, False)):
-                steps.append(method.suggest_step(suggest, source_count))
+                steps.append(method.suggest_step(suggest, view_count))
         return steps
 
     def suggest_weights(self, suggest: Suggest, members: Sequence[str]) -> dict[str, float]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from yolo_postopt.evaluation.capture import BASELINE_SOURCES
+from yolo_postopt.evaluation.capture import BASELINE_VIEW_INDICES
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.recipe.views import View
 from yolo_postopt.steps.base import Step
@@ -24,7 +24,7 @@ class ViewSearchSpace:
 
     Attributes:
         template: A recipe without steps, with what all recipes of the study share.
-        eligible_sources: The sources that a recipe may use.
+        eligible_view_indices: The sources that a recipe may use.
         max_passes: The maximum number of sources that are selected for a recipe.
         uses_each_model_once: Whether a recipe may have only one view per model.
         baseline_has_max_det: Whether `template.max_det` applies to the baseline too.
@@ -34,7 +34,7 @@ class ViewSearchSpace:
 
     template: Recipe
     views: tuple[View, ...] = (View(),)
-    eligible_sources: tuple[int, ...] = BASELINE_SOURCES
+    eligible_view_indices: tuple[int, ...] = BASELINE_VIEW_INDICES
     max_passes: int = 1
     uses_each_model_once: bool = False
     baseline_has_max_det: bool = True
@@ -73,45 +73,56 @@ class ViewSearchSpace:
         return cls(template, views, tuple(map(views.index, eligible)), passes or len(members) + 1, passes is None)
 
     @property
-    def fixed_sources(self) -> tuple[int, ...] | None:
+    def fixed_view_indices(self) -> tuple[int, ...] | None:
         """The sources of every recipe, if there is no choice."""
-        return self.eligible_sources if len(self.eligible_sources) == 1 else None
+        return self.eligible_view_indices if len(self.eligible_view_indices) == 1 else None
 
-    def is_allowed(self, sources: tuple[int, ...]) -> bool:
-        return set(sources) <= set(self.eligible_sources) and self.fixed_sources in (None, sources)
+    def is_allowed(self, view_indices: tuple[int, ...]) -> bool:
+        return set(view_indices) <= set(self.eligible_view_indices) and self.fixed_view_indices in (None, view_indices)
 
-    def get_member(self, source: int) -> str:
+    def get_member(self, view_index: int) -> str:
         """Return the name of the source's model: `1` for the main model, then `2` and so on."""
         models = list(dict.fromkeys(view.model for view in self.views))
-        return str(models.index(self.views[source].model) + 1)
+        return str(models.index(self.views[view_index].model) + 1)
 
-    def get_display_name(self, source: int) -> str:
-        changes = self.views[source].model_dump(exclude_defaults=True)
+    def get_display_name(self, view_index: int) -> str:
+        changes = self.views[view_index].model_dump(exclude_defaults=True)
         if "model" in changes:
             changes["model"] = Path(changes["model"]).name
         return " ".join(f"{key}={value}" for key, value in changes.items()) or "plain"
 
-    def list_extensions(self, sources: tuple[int, ...]) -> list[tuple[int, ...]]:
+    def list_extensions(self, view_indices: tuple[int, ...]) -> list[tuple[int, ...]]:
         """Return every way to add one source to `sources`."""
-        used_members = {self.get_member(source) for source in sources} if self.uses_each_model_once else ()
-        unused_sources = (source for source in self.eligible_sources if source not in sources)
-        return [(*sources, source) for source in unused_sources if self.get_member(source) not in used_members]
+        used_members = {self.get_member(view_index) for view_index in view_indices} if self.uses_each_model_once else ()
+        unused_view_indices = (
+            view_index for view_index in self.eligible_view_indices if view_index not in view_indices
+        )
+        return [
+            (*view_indices, view_index)
+            for view_index in unused_view_indices
+            if self.get_member(view_index) not in used_members
+        ]
 
-    def find_unpadded_sources(self, sources: tuple[int, ...]) -> tuple[int, ...] | None:
+    def find_unpadded_views(self, view_indices: tuple[int, ...]) -> tuple[int, ...] | None:
         """Return the same views without padding, or None if those were not captured."""
         captured = [vars(view) for view in self.views]
-        unpadded = [captured[source] | {"pad": None} for source in sources]
+        unpadded = [captured[view_index] | {"pad": None} for view_index in view_indices]
         return tuple(map(captured.index, unpadded)) if all(view in captured for view in unpadded) else None
 
-    def get_weights(self, recipe: Recipe, sources: tuple[int, ...]) -> dict[str, float]:
+    def get_weights(self, recipe: Recipe, view_indices: tuple[int, ...]) -> dict[str, float]:
         """Return the `weights` from which `create_recipe` made `recipe`."""
-        return {self.get_member(source): view.weight for source, view in zip(sources, recipe.views, strict=False)}
+        return {
+            self.get_member(view_index): view.weight
+            for view_index, view in zip(view_indices, recipe.views, strict=False)
+        }
 
-    def create_recipe(self, steps: Sequence[Step], sources: tuple[int, ...], weights: Mapping[str, float]) -> Recipe:
+    def create_recipe(
+        self, steps: Sequence[Step], view_indices: tuple[int, ...], weights: Mapping[str, float]
+    ) -> Recipe:
         """Return a trial's recipe. `weights` are by member."""
         views = [
-            self.views[source].model_copy(update={"weight": weights.get(self.get_member(source), 1.0)})
-            for source in sources
+            self.views[view_index].model_copy(update={"weight": weights.get(self.get_member(view_index), 1.0)})
+            for view_index in view_indices
         ]
         config = self.template.input and self.template.input.model_copy(update={"multi_label": True})
         if len(views) == 1 and not views[0].model_dump(exclude_defaults=True, exclude={"pad"}):
@@ -132,17 +143,17 @@ class FileSearchSpace(ViewSearchSpace):
     """Files of results as views. Every recipe uses all of them, so that `apply` can take the same list."""
 
     @property
-    def fixed_sources(self) -> tuple[int, ...]:
-        return self.eligible_sources
+    def fixed_view_indices(self) -> tuple[int, ...]:
+        return self.eligible_view_indices
 
-    def get_member(self, source: int) -> str:
-        return str(source + 1)
+    def get_member(self, view_index: int) -> str:
+        return str(view_index + 1)
 
-    def get_display_name(self, source: int) -> str:
-        return f"file {source + 1}"
+    def get_display_name(self, view_index: int) -> str:
+        return f"file {view_index + 1}"
 
-    def find_unpadded_sources(self, sources: tuple[int, ...]) -> tuple[int, ...]:
-        return sources
+    def find_unpadded_views(self, view_indices: tuple[int, ...]) -> tuple[int, ...]:
+        return view_indices
 
     def create_baseline(self) -> Recipe:
         """Return the first file unchanged: it has had its NMS."""

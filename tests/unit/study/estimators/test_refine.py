@@ -11,11 +11,13 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from torchvision.ops import box_iou
 
 from yolo_postopt import Recipe
-from yolo_postopt.evaluation.capture import BASELINE_SOURCES
+from yolo_postopt.evaluation.capture import BASELINE_VIEW_INDICES
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.inference.plan import Mode
 from yolo_postopt.inference.postprocessor import run_steps
+from yolo_postopt.objectives.definitions import create_objective
+from yolo_postopt.objectives.support import ClassSupport
 from yolo_postopt.ops.numba.network import Network
 from yolo_postopt.ops.refinement import select_boxes
 from yolo_postopt.steps.refine import load_prior
@@ -24,8 +26,6 @@ from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.cross_validation import CrossValidator, TrialConfig
 from yolo_postopt.study.estimators.refine import RefineEstimator
 from yolo_postopt.study.estimators.refiner_training import Parameters, compute_gradient, create_examples
-from yolo_postopt.objectives.definitions import create_objective
-from yolo_postopt.objectives.support import ClassSupport
 
 AUTO = Recipe.load("auto")
 
@@ -101,7 +101,7 @@ def test_fold_is_scored_by_recipe_that_was_fitted_without_it():
 
     config, ground_truth = TrialConfig(AUTO), TUNING_CAPTURE.ground_truth
     folds, matches, recipe = run_trial(TUNING_CAPTURE)
-    expected = Replay(TUNING_CAPTURE.select_images(np.flatnonzero(folds == 0)), BASELINE_SOURCES).match(recipe)
+    expected = Replay(TUNING_CAPTURE.select_images(np.flatnonzero(folds == 0)), BASELINE_VIEW_INDICES).match(recipe)
     np.testing.assert_allclose(matches.scores[folds[matches.images] == 0], expected.scores, atol=1e-5)
 
     shifts = np.float32(9) * (folds[ground_truth.get_image_indices()] == 0)[:, None]

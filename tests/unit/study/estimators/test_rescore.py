@@ -7,10 +7,10 @@ from helpers.scenes import create_noisy_capture
 from sklearn.linear_model import LogisticRegression
 
 from yolo_postopt.evaluation.statistics import STATISTICS
+from yolo_postopt.objectives.support import ClassSupport
 from yolo_postopt.ops.numba.rescoring import FEATURES
 from yolo_postopt.study.estimators import rescore
 from yolo_postopt.study.estimators.base import FitContext
-from yolo_postopt.objectives.support import ClassSupport
 
 
 def test_fit_matches_ridge_logistic_regression_on_each_subset(monkeypatch):

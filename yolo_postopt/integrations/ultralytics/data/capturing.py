@@ -16,9 +16,9 @@ from yolo_postopt.inference.decoding import OUTPUT_FIELDS, ForwardOutput, decode
 from yolo_postopt.inference.plan import CandidateFilter
 from yolo_postopt.integrations.ultralytics.compatibility import IS_LEGACY, get_box_protocol, prepare_ground_truth
 from yolo_postopt.integrations.ultralytics.data.images import get_batch_transforms, read_originals
+from yolo_postopt.integrations.ultralytics.data.split import Split
 from yolo_postopt.integrations.ultralytics.model.masks import compute_masks
 from yolo_postopt.integrations.ultralytics.model.runner import MultiViewRunner
-from yolo_postopt.integrations.ultralytics.data.split import Split
 from yolo_postopt.recipe.views import View
 from yolo_postopt.structures.detections import Detections, compute_offsets
 from yolo_postopt.structures.image_transform import ImageTransform

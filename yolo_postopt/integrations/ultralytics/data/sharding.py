@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from ultralytics.engine.model import Model
 
-from yolo_postopt.sources.cache import get_shard_directory
 from yolo_postopt.evaluation.capture import Capture
 from yolo_postopt.evaluation.storage import load_capture, save_capture
 from yolo_postopt.integrations.ray import RayCluster
 from yolo_postopt.integrations.ultralytics.data.capturing import capture_split
-from yolo_postopt.integrations.ultralytics.model.loading import load_adapter
 from yolo_postopt.integrations.ultralytics.data.split import Split
+from yolo_postopt.integrations.ultralytics.model.loading import load_adapter
 from yolo_postopt.recipe.views import View
+from yolo_postopt.sources.cache import get_shard_directory
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.logging import create_progress_bar
 

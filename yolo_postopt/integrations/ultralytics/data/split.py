@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from ultralytics.engine.model import Model
 
-from yolo_postopt.integrations.ultralytics.model.adapter import ModelAdapter
 from yolo_postopt.integrations.ultralytics.compatibility import detect_ap_integration, validate_matching
+from yolo_postopt.integrations.ultralytics.model.adapter import ModelAdapter
 from yolo_postopt.integrations.ultralytics.modes.factories import get_default_class
 from yolo_postopt.structures.class_map import ClassMap
 from yolo_postopt.structures.model_spec import DEFAULT_MAX_DET

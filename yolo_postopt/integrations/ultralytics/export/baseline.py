@@ -11,11 +11,11 @@ from yolo_postopt.graph.spec import GraphSpec, needs_fixed_shape
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.export_limits import STATIC_FORMAT
 from yolo_postopt.inference.plan import Plan
-from yolo_postopt.integrations.ultralytics.modes import calls
-from yolo_postopt.integrations.ultralytics.model.adapter import ModelAdapter
 from yolo_postopt.integrations.ultralytics.arguments import drop_none
-from yolo_postopt.integrations.ultralytics.modes.factories import create_recipe_class, get_default_class
+from yolo_postopt.integrations.ultralytics.model.adapter import ModelAdapter
 from yolo_postopt.integrations.ultralytics.model.loading import validate_exportable
+from yolo_postopt.integrations.ultralytics.modes import calls
+from yolo_postopt.integrations.ultralytics.modes.factories import create_recipe_class, get_default_class
 from yolo_postopt.structures.class_map import ClassMap
 from yolo_postopt.structures.model_spec import DEFAULT_CONF, DEFAULT_MAX_DET
 from yolo_postopt.utils.errors import PostoptError
@@ -24,7 +24,7 @@ from yolo_postopt.utils.errors import PostoptError
 _EXPORT_ARGUMENTS = ("format", "quantize", "dynamic", "batch", "opset", "simplify", "workspace", "optimize", "name")
 
 
-class ReferencePredictor:
+class BaselinePredictor:
     """Runs a copy of `model`. `spec` describes the graph that has the same plan and input as this predictor."""
 
     def __init__(self, model: Any, recipe: Recipe, explicit: Mapping[str, Any], *, is_static: bool) -> None:

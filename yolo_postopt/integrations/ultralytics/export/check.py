@@ -15,10 +15,10 @@ from ultralytics.utils import ASSETS
 from yolo_postopt.evaluation.agreement import Agreement, Tolerance
 from yolo_postopt.graph.joining import run_openvino_in_32_bits
 from yolo_postopt.inference.preprocessing import convert_channels, stack_inputs
-from yolo_postopt.integrations.ultralytics.model.adapter import unwrap_predictions
 from yolo_postopt.integrations.ultralytics.data.images import list_split_files, read_model_input
+from yolo_postopt.integrations.ultralytics.export.baseline import BaselinePredictor
+from yolo_postopt.integrations.ultralytics.model.adapter import unwrap_predictions
 from yolo_postopt.integrations.ultralytics.model.loading import load_data
-from yolo_postopt.integrations.ultralytics.export.baseline import ReferencePredictor
 from yolo_postopt.structures.detections import Detections
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.logging import create_progress_bar, suppress_info_messages
@@ -51,7 +51,7 @@ def _maximize_scores(module: torch.nn.Module, image: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(pixels[..., ::-1] if image.shape[2] == 3 else pixels)
 
 
-def _create_sample_images(reference: ReferencePredictor) -> list[np.ndarray]:
+def _create_sample_images(reference: BaselinePredictor) -> list[np.ndarray]:
     """Return Ultralytics' sample images and, if the model finds little in them, versions in which it finds more."""
     images = [read_model_input(file, 3) for file in sorted(ASSETS.glob("*.jpg"))]
     images = [
@@ -79,7 +79,7 @@ def convert_results(results: Any) -> Detections:
 
 def compare_export(
     path: Path,
-    reference: ReferencePredictor,
+    reference: BaselinePredictor,
     *,
     files: Sequence[str] | None,
     tolerance: Tolerance,

@@ -17,9 +17,9 @@ from yolo_postopt.graph.postprocessor import GraphPostprocessor
 from yolo_postopt.graph.spec import GraphSpec
 from yolo_postopt.graph.views import run_views
 from yolo_postopt.inference.export_limits import MAX_STATIC_TOP_K
+from yolo_postopt.integrations.ultralytics.export.baseline import BaselinePredictor
 from yolo_postopt.integrations.ultralytics.model.adapter import RECIPE_METADATA_KEY, unwrap_predictions
 from yolo_postopt.integrations.ultralytics.model.origin import drop_origin
-from yolo_postopt.integrations.ultralytics.export.baseline import ReferencePredictor
 from yolo_postopt.utils.errors import CheckError, PostoptError
 from yolo_postopt.utils.logging import suppress_info_messages
 from yolo_postopt.utils.redaction import redact_credentials
@@ -103,7 +103,7 @@ class RecipeExporter(Exporter):
             return str(staged.replace(file.with_name(staged.name)))
 
 
-def run_exporter(reference: ReferencePredictor, explicit: Mapping[str, Any], check: Callable[[Path], None]) -> str:
+def run_exporter(reference: BaselinePredictor, explicit: Mapping[str, Any], check: Callable[[Path], None]) -> str:
     """Export the graph of `reference`, with the caller's `explicit` arguments, and return its path."""
     model, spec = reference.model, reference.spec
     overrides = model.overrides | {"batch": 1, "device": None, "verbose": False} | dict(explicit)

@@ -11,8 +11,8 @@ from ultralytics.data.utils import check_det_dataset, convert_ndjson_to_yolo_if_
 from ultralytics.engine.model import Model
 
 from yolo_postopt.inference.deployment import Recipe
-from yolo_postopt.integrations.ultralytics.model.adapter import ModelAdapter, has_quantized_layers
 from yolo_postopt.integrations.ultralytics.arguments import resolve_arguments
+from yolo_postopt.integrations.ultralytics.model.adapter import ModelAdapter, has_quantized_layers
 from yolo_postopt.integrations.ultralytics.modes.factories import get_default_class
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import compute_fingerprint, hash_file

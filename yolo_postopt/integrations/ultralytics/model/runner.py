@@ -12,8 +12,8 @@ import torch
 
 from yolo_postopt.inference.decoding import ForwardOutput
 from yolo_postopt.inference.preprocessing import create_transforms, scale_input_spec
-from yolo_postopt.integrations.ultralytics.model.adapter import ModelAdapter
 from yolo_postopt.integrations.ultralytics.device_backend import DeviceBackend
+from yolo_postopt.integrations.ultralytics.model.adapter import ModelAdapter
 from yolo_postopt.recipe.views import View
 from yolo_postopt.structures.image_transform import ImageTransform
 from yolo_postopt.structures.model_spec import InputSpec, OutputSpec
@@ -68,7 +68,7 @@ class MultiViewRunner:
         """Batch the passes that have the same model and input shape."""
         groups = defaultdict(list)
         for output in outputs:
-            groups[self._sources[output.source].adapter, output.transform.input_shape].append(output)
+            groups[self._sources[output.view_index].adapter, output.transform.input_shape].append(output)
         for (adapter, (height, width)), group in groups.items():
             batch_size = max(len(images), _MIN_GPU_BATCH_SIZE)
             if adapter.device.type == "cpu":

@@ -7,8 +7,8 @@ from typing import Any, Literal
 from ultralytics.models import yolo
 
 from yolo_postopt.inference.deployment import Recipe, RecipeSource
-from yolo_postopt.integrations.ultralytics.model.adapter import validate_task
 from yolo_postopt.integrations.ultralytics.compatibility import require_methods
+from yolo_postopt.integrations.ultralytics.model.adapter import validate_task
 from yolo_postopt.integrations.ultralytics.model.origin import load_recipe
 from yolo_postopt.integrations.ultralytics.modes.predictor import FixedInputPredictor, RecipePredictor
 from yolo_postopt.integrations.ultralytics.modes.validator import RecipeValidator

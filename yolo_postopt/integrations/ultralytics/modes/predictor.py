@@ -16,14 +16,14 @@ from yolo_postopt.inference.decoding import ForwardOutput, decode_outputs
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.plan import Mode, Plan, compile_recipe
 from yolo_postopt.inference.postprocessor import run_plan
-from yolo_postopt.integrations.ultralytics.modes import calls
-from yolo_postopt.integrations.ultralytics.model.adapter import ModelAdapter
 from yolo_postopt.integrations.ultralytics.arguments import override_input, resolve_arguments
 from yolo_postopt.integrations.ultralytics.compatibility import IS_LEGACY
 from yolo_postopt.integrations.ultralytics.device_backend import DeviceBackend, collect_detections
+from yolo_postopt.integrations.ultralytics.model.adapter import ModelAdapter
 from yolo_postopt.integrations.ultralytics.model.origin import warn_about_other_weights
-from yolo_postopt.integrations.ultralytics.modes.results import FeatureMaps, create_results
 from yolo_postopt.integrations.ultralytics.model.runner import MultiViewRunner, wrap_raw_output
+from yolo_postopt.integrations.ultralytics.modes import calls
+from yolo_postopt.integrations.ultralytics.modes.results import FeatureMaps, create_results
 from yolo_postopt.integrations.ultralytics.modes.trackers import TrackerScoreScale
 from yolo_postopt.recipe.guarantee import validate_deployable, warn_about_void_guarantee
 from yolo_postopt.structures.image_transform import ImageTransform, create_letterbox

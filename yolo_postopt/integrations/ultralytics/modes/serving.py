@@ -11,9 +11,9 @@ from ultralytics.engine.model import Model
 
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.integrations.ultralytics.arguments import drop_none
-from yolo_postopt.integrations.ultralytics.modes.factories import create_recipe_class, get_default_class
 from yolo_postopt.integrations.ultralytics.data.images import try_read_model_input
 from yolo_postopt.integrations.ultralytics.model.loading import load_model
+from yolo_postopt.integrations.ultralytics.modes.factories import create_recipe_class, get_default_class
 from yolo_postopt.utils.errors import PostoptError
 
 _TIFF_SIGNATURES = (b"II", b"MM")

@@ -12,11 +12,11 @@ from ultralytics.utils.checks import check_file
 
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.plan import Mode, compile_recipe
-from yolo_postopt.integrations.ultralytics.modes import calls
 from yolo_postopt.integrations.ultralytics.arguments import drop_defaults
 from yolo_postopt.integrations.ultralytics.checkpoints import STATE_ATTRIBUTE
-from yolo_postopt.integrations.ultralytics.modes.factories import create_recipe_class
 from yolo_postopt.integrations.ultralytics.model.origin import drop_origin
+from yolo_postopt.integrations.ultralytics.modes import calls
+from yolo_postopt.integrations.ultralytics.modes.factories import create_recipe_class
 from yolo_postopt.structures.model_spec import ModelSpec
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.logging import LOGGER

@@ -14,15 +14,15 @@ from yolo_postopt.inference.decoding import ForwardOutput, decode_outputs
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.plan import Mode, compile_recipe
 from yolo_postopt.inference.postprocessor import apply_thresholds, run_plan
-from yolo_postopt.integrations.ultralytics.modes import calls
-from yolo_postopt.integrations.ultralytics.model.adapter import ModelAdapter
 from yolo_postopt.integrations.ultralytics.arguments import apply_single_cls, override_input, resolve_arguments
 from yolo_postopt.integrations.ultralytics.compatibility import IS_LEGACY, prepare_ground_truth
-from yolo_postopt.integrations.ultralytics.device_backend import DeviceBackend, collect_detections
 from yolo_postopt.integrations.ultralytics.data.images import get_batch_transforms, read_originals
+from yolo_postopt.integrations.ultralytics.device_backend import DeviceBackend, collect_detections
+from yolo_postopt.integrations.ultralytics.model.adapter import ModelAdapter
 from yolo_postopt.integrations.ultralytics.model.masks import compute_masks
 from yolo_postopt.integrations.ultralytics.model.origin import warn_about_other_weights
 from yolo_postopt.integrations.ultralytics.model.runner import MultiViewRunner, wrap_raw_output
+from yolo_postopt.integrations.ultralytics.modes import calls
 from yolo_postopt.recipe.counting import DEFAULT_MATCH_IOU, CountingRules
 from yolo_postopt.recipe.guarantee import warn_about_void_guarantee
 from yolo_postopt.structures.detections import Detections

@@ -12,10 +12,10 @@ from ultralytics.cfg import DEFAULT_CFG_DICT, get_save_dir
 from ultralytics.engine.model import Model
 from ultralytics.solutions.solutions import BaseSolution
 
-from yolo_postopt.integrations.ultralytics.modes import calls
 from yolo_postopt.integrations.ultralytics.arguments import rename_deprecated
-from yolo_postopt.integrations.ultralytics.plugin.command_line import take_command_line_arguments
 from yolo_postopt.integrations.ultralytics.model.origin import load_recipe
+from yolo_postopt.integrations.ultralytics.modes import calls
+from yolo_postopt.integrations.ultralytics.plugin.command_line import take_command_line_arguments
 from yolo_postopt.structures.class_map import ClassMap
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.validation import normalize_name

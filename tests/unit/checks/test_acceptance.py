@@ -9,10 +9,10 @@ from helpers.scenes import create_noisy_capture
 from helpers.synthetic_study import TEST_CAPTURE, run_synthetic_study
 
 from yolo_postopt import Recipe
-from yolo_postopt.options import CheckOptions
-from yolo_postopt.recipe.counting import CountingRules
 from yolo_postopt.checks.acceptance import check_acceptance
 from yolo_postopt.checks.comparison import CapturedRecipe
+from yolo_postopt.options import CheckOptions
+from yolo_postopt.recipe.counting import CountingRules
 
 BASELINE = Recipe(steps=[{"nms": {"iou": 0.7, "stock": True}}], conf=0.25)
 

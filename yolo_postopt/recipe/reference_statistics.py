@@ -16,7 +16,7 @@ Moments = tuple[
 ]
 
 
-class OutputReference(StrictModel):
+class ReferenceStatistics(StrictModel):
     """`overall` is by metric, and `classes` by class key and metric. A metric that `check` does not know is ignored."""
 
     images: Annotated[int, Field(ge=1)]

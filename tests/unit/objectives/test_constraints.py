@@ -10,10 +10,10 @@ from helpers.synthetic_study import TEST_CAPTURE, TUNING_CAPTURE, compute_metric
 from yolo_postopt import PostoptError, Recipe
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
-from yolo_postopt.report.console import create_results_table
-from yolo_postopt.study.config import ObjectiveOptions
 from yolo_postopt.objectives.constrained_thresholds import ConstrainedSolver
 from yolo_postopt.objectives.constraints import ConstraintSet
+from yolo_postopt.report.console import create_results_table
+from yolo_postopt.study.config import ObjectiveOptions
 
 RECIPE = Recipe(steps=[{"nms": {"iou": 0.4}}])
 INITIAL_THRESHOLDS = np.array([[0.3, 0.5, 0.4, 0.4]])

@@ -3,7 +3,7 @@
 import pytest
 
 from yolo_postopt import PostoptError
-from yolo_postopt.utils.argv import join_words, parse_word
+from yolo_postopt.utils.argv import join_arguments, parse_argument
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ from yolo_postopt.utils.argv import join_words, parse_word
     ],
 )
 def test_join_words_merges_arguments_that_shell_has_split(arguments, expected):
-    assert join_words(arguments) == expected
+    assert join_arguments(arguments) == expected
 
 
 @pytest.mark.parametrize(
@@ -55,11 +55,11 @@ def test_join_words_merges_arguments_that_shell_has_split(arguments, expected):
     ],
 )
 def test_parse_word_returns_key_and_typed_value(word, key, value):
-    actual_key, actual_value = parse_word(word)
+    actual_key, actual_value = parse_argument(word)
     assert (actual_key, actual_value, type(actual_value)) == (key, value, type(value))
 
 
 @pytest.mark.parametrize("word", ["best.pt", "trials=", "trials= "])
 def test_parse_word_rejects_argument_without_value(word):
     with pytest.raises(PostoptError, match="has no value; arguments are key=value"):
-        parse_word(word)
+        parse_argument(word)

@@ -8,14 +8,19 @@ from helpers.scenes import create_capture, create_noisy_capture
 from PIL import Image, ImageFilter
 
 from yolo_postopt import Recipe
-from yolo_postopt.checks.drift.detection import compare_summaries, create_output_reference, read_reference, summarize_values
+from yolo_postopt.checks.drift.detection import (
+    compare_summaries,
+    create_reference_statistics,
+    read_reference,
+    summarize_values,
+)
+from yolo_postopt.checks.drift.label_selection import rank_uncertain_images, select_images_to_label
 from yolo_postopt.evaluation.image_statistics import (
     StatisticKey,
     compute_image_values,
     measure_image_file,
     measure_pixels,
 )
-from yolo_postopt.checks.drift.label_selection import rank_uncertain_images, select_images_to_label
 from yolo_postopt.structures.detections import Detections
 
 RECIPE = Recipe(steps=["nms"], conf=0.3)
@@ -24,7 +29,7 @@ NO_LABELS = np.zeros((0, 4)), np.zeros(0, int)
 
 
 def create_reference(capture, recipe=RECIPE):
-    return create_output_reference(recipe, capture, (0,))
+    return create_reference_statistics(recipe, capture, (0,))
 
 
 def list_drifted(reference, new):

@@ -9,7 +9,7 @@ from helpers.scenes import create_capture, create_noisy_capture
 from helpers.synthetic_study import TEST_CAPTURE, TUNING_CAPTURE, run_synthetic_study
 
 from yolo_postopt import Recipe
-from yolo_postopt.evaluation.capture import BASELINE_SOURCES
+from yolo_postopt.evaluation.capture import BASELINE_VIEW_INDICES
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.report.console import format_study
 
@@ -23,7 +23,7 @@ OBJECTIVES = [
 
 
 def list_reported_scores(recipe, class_id):
-    matches = Replay(TEST_CAPTURE, BASELINE_SOURCES).evaluate(recipe).thresholded_matches
+    matches = Replay(TEST_CAPTURE, BASELINE_VIEW_INDICES).evaluate(recipe).thresholded_matches
     return matches.scores[matches.classes == class_id].tolist()
 
 

@@ -6,8 +6,8 @@ from helpers.synthetic_study import TEST_CAPTURE, compute_metrics, run_synthetic
 
 from yolo_postopt.evaluation.resampling import Estimate
 from yolo_postopt.report.console import format_study
-from yolo_postopt.study.results import Metrics
 from yolo_postopt.report.trade_offs import describe_class_losses, describe_redundancy, describe_trade
+from yolo_postopt.study.results import Metrics
 
 
 @pytest.mark.parametrize(
