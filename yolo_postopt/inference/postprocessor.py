@@ -1,9 +1,10 @@
 """Execution of a plan: the one path from candidates to detections, for both back ends."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from yolo_postopt.inference.decoding import ForwardOutput, decode_outputs
 from yolo_postopt.inference.plan import CandidateFilter, Plan, PlanStep
 from yolo_postopt.ops.dispatch import is_member, look_up, may_be_any
 from yolo_postopt.ops.image_scores import compute_image_scores
@@ -17,6 +18,21 @@ _MAX_UNTUNED_SCORES = np.array([DEFAULT_CONF, 1], np.float32)  # by whether a bo
 # Receives a stage's name and its output: each step, any `trust`, `max_det` and `image_conf` if they removed a box,
 # and `threshold`.
 Observer = Callable[[str, Detections], None]
+
+
+def postprocess_outputs(
+    plan: Plan, outputs: Sequence[ForwardOutput], *, keeps_input_boxes: bool = False, observer: Observer | None = None
+) -> Detections:
+    """Decode the forward passes of a batch, and return the final detections of `plan` for them.
+
+    Args:
+        plan: The compiled recipe.
+        outputs: The forward passes, ordered by image and then by view, with the whole image before its tiles.
+        keeps_input_boxes: Whether to add the field `input_boxes`, each candidate's box in the network's own pixels.
+        observer: Receives the name and the output of each stage.
+    """
+    candidates = decode_outputs(outputs, plan.candidate_filter, keeps_input_boxes=keeps_input_boxes)
+    return run_plan(plan, candidates, observer)
 
 
 def run_plan(plan: Plan, candidates: Candidates, observer: Observer | None = None) -> Detections:
