@@ -12,6 +12,7 @@ from yolo_postopt.evaluation.matching import Matches
 from yolo_postopt.evaluation.replay import Chunk
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.objectives.support import ClassSupport
+from yolo_postopt.recipe.schema import RecipeConfig
 from yolo_postopt.steps.base import Step
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.detections import Detections
@@ -40,10 +41,29 @@ def sample_rows(detections: Detections, images: np.ndarray, is_required: np.ndar
     return (ranks * 0.6180339887 + images * 0.7548776662) % 1 < rates, rates
 
 
+@dataclass(frozen=True, kw_only=True)
+class EstimatorTags:
+    """The properties of a learned step that change how a study searches for and selects a trial.
+
+    Attributes:
+        defers_fit: The step is useful unfitted. The search scores it so, and only the finalists fit it.
+        has_gain_prior: The step is known to gain `STATISTICS.pretrained_gain` on other data sets, so the selection
+            credits a trial that contains it.
+        ranks_duplicates: The step learns to rank the duplicates of each class, so a per-class `iou` adds nothing.
+        corrects_boxes: The step learns to correct coordinates, so an optional step that moves boxes adds nothing.
+    """
+
+    defers_fit: bool = False
+    has_gain_prior: bool = False
+    ranks_duplicates: bool = False
+    corrects_boxes: bool = False
+
+
 class Estimator(ABC):
     """Fits the `fitted_fields` of `step_type`. The types of features, training sets and models are its own."""
 
     step_type: ClassVar[type[Step]]
+    tags: ClassVar[EstimatorTags] = EstimatorTags()
 
     def __init_subclass__(cls) -> None:
         ESTIMATOR_TYPES[cls.step_type] = cls
@@ -82,3 +102,19 @@ class Estimator(ABC):
     @abstractmethod
     def export_fields(self, model: Any, out_of_fold_matches: Matches) -> dict[str, Any]:
         """Return the step's `fitted_fields` for `model`."""
+
+
+def get_step_tags(step_type: type[Step]) -> EstimatorTags:
+    """Return the tags of the estimator of `step_type`. For a step without an estimator, every tag is false."""
+    return ESTIMATOR_TYPES.get(step_type, Estimator).tags
+
+
+def get_recipe_tags(recipe: RecipeConfig) -> EstimatorTags:
+    """Return tags of which each is true if it is true for any step of `recipe`."""
+    step_tags = [get_step_tags(type(step)) for step in recipe.steps]
+    return EstimatorTags(
+        defers_fit=any(tags.defers_fit for tags in step_tags),
+        has_gain_prior=any(tags.has_gain_prior for tags in step_tags),
+        ranks_duplicates=any(tags.ranks_duplicates for tags in step_tags),
+        corrects_boxes=any(tags.corrects_boxes for tags in step_tags),
+    )

@@ -19,7 +19,7 @@ from yolo_postopt.steps.refine import WEIGHT_TYPE, Refine, encode_weights, load_
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.class_map import ClassMap
 from yolo_postopt.structures.detections import Detections
-from yolo_postopt.study.estimators.base import Estimator, FitContext
+from yolo_postopt.study.estimators.base import Estimator, EstimatorTags, FitContext
 from yolo_postopt.study.estimators.refiner_training import (
     Examples,
     Parameters,
@@ -40,6 +40,7 @@ class RefineEstimator(Estimator):
     """A model is an `Adaptation`. Its last class row serves the classes that have none of their own."""
 
     step_type = Refine
+    tags = EstimatorTags(defers_fit=True, has_gain_prior=True, ranks_duplicates=True, corrects_boxes=True)
 
     def __init__(self, context: FitContext) -> None:
         super().__init__(context)
