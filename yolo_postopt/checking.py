@@ -122,21 +122,28 @@ def _check_data(
     if options.objective is None and rules.objective_options.get("objective") == "custom":
         raise PostoptError("the recipe was tuned for a Python function, which it cannot hold: pass objective=")
     objective_options = options.inherit_rules(rules)
-    source = RecipeCaptureSource(model, options.data, [recipe], options, objective_options, arguments)
-    create_objective(objective_options, source.names)  # rejects an unknown class before the capture
-    source.add_baseline()
+    source = RecipeCaptureSource.load(
+        model=model,
+        data=options.data,
+        recipes=[recipe],
+        split_options=options,
+        objective_config=objective_options,
+        arguments=arguments,
+    )
+    model_split = source.model_split
+    create_objective(objective_options, model_split.names)  # rejects an unknown class before the capture
     notes: list[str] = []
     undecided: list[str] = []
-    if recipe.origin and recipe.origin.data == source.identity["data"]:
+    if recipe.origin and recipe.origin.data == model_split.identity["data"]:
         notes.append("These are the images that the recipe was tuned on; split= selects others.")
-    if source.is_repeated_as_train(options.split):
+    if model_split.is_repeated_as_train(options.split):
         notes.append("The data's train repeats this split. If the model was trained on it, the metrics are optimistic.")
-    elif count := source.training_image_count:
-        is_training_set = count > STATISTICS.max_training_fraction * len(source.split.files)
+    elif count := model_split.training_image_count:
+        is_training_set = count > STATISTICS.max_training_fraction * len(model_split.split.files)
         text = f"{count} of the images are in the training set, so the metrics are optimistic."
         (undecided if is_training_set else notes).append(text)
-    tuned, baseline = source.capture_recipes()
+    tuned, baseline = source.with_baseline().capture_recipes()
     result = check_acceptance(tuned, baseline, objective_options, options.seed, notes)
     result = result.model_copy(update={"undecided": [*undecided, *result.undecided]})
-    settings = source.settings | objective_options.to_objective_settings() | {"split": options.split}
+    settings = model_split.settings | objective_options.to_objective_settings() | {"split": options.split}
     return result.to_dict(), format_acceptance(result), settings

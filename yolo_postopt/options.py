@@ -11,7 +11,8 @@ from typing_extensions import Doc
 
 from yolo_postopt.inference.deployment import RecipeSource
 from yolo_postopt.integrations.ultralytics.versions import require_ultralytics
-from yolo_postopt.study.config import MatchIou, ObjectiveName, ObjectiveOptions, SplitOptions, TuningConfig
+from yolo_postopt.objectives.config import MatchIou, ObjectiveConfig, ObjectiveName
+from yolo_postopt.study.config import SplitOptions, TuningConfig
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import PathLike
 from yolo_postopt.utils.options import Options
@@ -163,7 +164,7 @@ class TuneOptions(StudyOptions):
     ] = None
 
 
-class InheritedObjectiveOptions(ObjectiveOptions):
+class InheritedObjectiveOptions(ObjectiveConfig):
     """Objective options that default to the recipes' own. `inherit_rules` merges the two, and validates them."""
 
     _: KW_ONLY
@@ -199,7 +200,7 @@ class CheckOptions(InheritedObjectiveOptions, SplitOptions, OutputOptions, Loggi
         if (self.data is None) == (self.source is None):
             raise PostoptError("check needs either data=, which has labels, or source=, which has none")
         if self.source is not None:
-            names = [*ObjectiveOptions.list_options(), "split", "groups", "fraction"]
+            names = [*ObjectiveConfig.list_options(), "split", "groups", "fraction"]
             for name in self.list_changed_options(names):
                 raise PostoptError(f"{name}= needs labels, so it works with data= and not with source=")
             if self.classes is not None:

@@ -8,7 +8,7 @@ from ultralytics import YOLO
 
 from yolo_postopt import PostoptError, Recipe
 from yolo_postopt.comparing import compare
-from yolo_postopt.sources import model as model_source
+from yolo_postopt.sources import model_split
 
 FIXED_INPUT = {"imgsz": 160, "pad": 16, "multi_label": True}
 
@@ -19,10 +19,10 @@ def test_compare_matches_val_for_each_recipe_from_one_capture(weights, data, mon
         Recipe(input=FIXED_INPUT | {"floor": 0.2}, steps=["soft_nms", "vote"], class_conf={"apple": 0.5}, max_det=12),
         Recipe(input=FIXED_INPUT, views=[{"flip": "lr", "pad": 0}, {"weight": 2}, {}], steps=["wbf"], conf=0.3),
     ]
-    captures, capture_split = [], model_source.capture_split
+    captures, capture_split = [], model_split.capture_split
     monkeypatch.setenv("YOLO_POSTOPT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(
-        model_source, "capture_split", lambda split, views: captures.append(views) or capture_split(split, views)
+        model_split, "capture_split", lambda split, views: captures.append(views) or capture_split(split, views)
     )
     rows = compare(weights, data, recipes, split="test", mlflow=False)
     assert list(map(len, captures)) == [3]

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
-from yolo_postopt.checks.comparison import CapturedRecipe
+from yolo_postopt.checks.captured_recipe import CapturedRecipe
 from yolo_postopt.evaluation.groups import ensure_group_count
 from yolo_postopt.evaluation.metrics.image_counts import ImageCounts
 from yolo_postopt.evaluation.metrics.resampled import ResampledMetrics
@@ -16,6 +16,7 @@ from yolo_postopt.evaluation.replay import Evaluation, Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.inference.deployment import Recipe
+from yolo_postopt.objectives.config import ObjectiveConfig
 from yolo_postopt.objectives.constraints import CONSTRAINT_OPTIONS
 from yolo_postopt.objectives.definitions import Objective, create_objective
 from yolo_postopt.objectives.names import describe_objective, format_objective, get_builtin_name
@@ -24,7 +25,6 @@ from yolo_postopt.recipe.counting import DEFAULT_MATCH_IOU
 from yolo_postopt.recipe.origin import ClassExpectation, Origin
 from yolo_postopt.report.guarantee import describe_measurements, explain_undecided, format_constraint_name
 from yolo_postopt.structures.class_map import ClassMap
-from yolo_postopt.study.config import ObjectiveOptions
 from yolo_postopt.study.results import AcceptanceResult, ConstraintResult
 from yolo_postopt.study.summary import summarize_classes, summarize_evaluation
 
@@ -39,12 +39,12 @@ def _replace_thresholds(baseline: Recipe, table: Sequence[float], names: Sequenc
     return baseline.replace(conf=table[-1], class_conf=dict(zip(map(get_key, range(len(names))), table, strict=False)))
 
 
-def _select_record(origin: Origin | None, options: ObjectiveOptions, classes: tuple[int, ...] | None) -> Origin:
+def _select_record(origin: Origin | None, options: ObjectiveConfig, classes: tuple[int, ...] | None) -> Origin:
     """Return the part of the record that was measured as these options measure."""
     if origin is None or (origin.match_iou or DEFAULT_MATCH_IOU) != (options.match_iou or DEFAULT_MATCH_IOU):
         return Origin()
     settings = options.to_objective_settings() | {"objective": get_builtin_name(options.objective)}
-    names = ObjectiveOptions.list_options().keys() - {*CONSTRAINT_OPTIONS, "match_iou"}
+    names = ObjectiveConfig.list_options().keys() - {*CONSTRAINT_OPTIONS, "match_iou"}
     has_same_objective = all(getattr(origin, name) == settings.get(name) for name in names)
     expected = {name: value for name, value in origin.expected.items() if has_same_objective or name != "objective"}
     return origin.model_copy(update={"expected": expected if classes == origin.classes else {}})
@@ -157,7 +157,7 @@ def _describe_shortfall(constraint: ConstraintResult) -> str:
 
 
 def check_acceptance(
-    tuned: CapturedRecipe, baseline: CapturedRecipe, options: ObjectiveOptions, seed: int, notes: Sequence[str] = ()
+    tuned: CapturedRecipe, baseline: CapturedRecipe, options: ObjectiveConfig, seed: int, notes: Sequence[str] = ()
 ) -> AcceptanceResult:
     """`baseline` is Ultralytics' NMS on the same capture."""
     capture, origin, notes = tuned.capture.replace_match_iou(options.match_iou), tuned.recipe.origin, list(notes)

@@ -2,20 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
-from yolo_postopt.evaluation.capture import Capture
+from yolo_postopt.checks.captured_recipe import CapturedRecipe
 from yolo_postopt.evaluation.groups import ensure_group_count
 from yolo_postopt.evaluation.metrics.resampled import ResampledMetrics
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import Estimate, ResamplingWeights
-from yolo_postopt.inference.deployment import Recipe
+from yolo_postopt.objectives.config import ObjectiveConfig
 from yolo_postopt.objectives.definitions import create_objective
-from yolo_postopt.recipe.schema import RecipeConfig
-from yolo_postopt.recipe.views import View
-from yolo_postopt.study.config import ObjectiveOptions
 from yolo_postopt.study.results import ComparisonRow
 from yolo_postopt.study.selection import ESTIMATED_METRICS
 from yolo_postopt.utils.errors import PostoptError
@@ -23,32 +19,17 @@ from yolo_postopt.utils.errors import PostoptError
 _CLASS_GAIN_SIGNS = {"map": 1, "precision": 1, "recall": 1, "f1": 1, "count_error": -1}
 
 
-class CapturedRecipe(NamedTuple):
-    """A recipe whose views are these `sources` of the capture."""
-
-    recipe: Recipe
-    capture: Capture
-    view_indices: tuple[int, ...]
-    forward_milliseconds: float = 0.0
-
-
-def merge_views(recipes: Sequence[RecipeConfig]) -> tuple[list[View], list[tuple[int, ...]]]:
-    """Return the views to capture, shared where recipes have them in common, and each recipe's sources among them."""
-    indices: dict[tuple[View, int], int] = {}
-    view_indices = []
-    for recipe in recipes:
-        views = [view.model_copy(update={"weight": 1.0, "pad": view.pad or None}) for view in recipe.resolve_views()]
-        keys = [(view, views[:position].count(view)) for position, view in enumerate(views)]
-        view_indices.append(tuple(indices.setdefault(key, len(indices)) for key in keys))
-    return [view for view, _ in indices], view_indices
-
-
 def compare_recipes(
-    entries: Sequence[CapturedRecipe], names: Sequence[tuple[str, str]], options: ObjectiveOptions, seed: int
+    entries: Sequence[CapturedRecipe],
+    *,
+    recipe_names: Sequence[str],
+    model_names: Sequence[str],
+    config: ObjectiveConfig,
+    seed: int,
 ) -> list[ComparisonRow]:
     """`names` are those of each recipe and of its model. All captures have the same images and classes."""
     first = ensure_group_count(entries[0].capture)
-    objective = create_objective(options, first.names, first.counted_ground_truth.classes)
+    objective = create_objective(config, first.names, first.counted_ground_truth.classes)
     if cause := objective.find_missing_negatives(first):
         raise PostoptError(cause)
     weights = ResamplingWeights.from_bootstrap(first, seed, includes_original=True).weights
@@ -57,8 +38,8 @@ def compare_recipes(
         return Estimate.from_bootstrap(sign * (values - reference) + 0.0, first.count_groups())
 
     rows, reference, class_reference = [], None, None
-    for entry, (recipe_name, model_name) in zip(entries, names, strict=True):
-        capture = replace(entry.capture.replace_match_iou(options.match_iou), groups=first.groups)
+    for entry, recipe_name, model_name in zip(entries, recipe_names, model_names, strict=True):
+        capture = replace(entry.capture.replace_match_iou(config.match_iou), groups=first.groups)
         replay, resamples = Replay(capture, entry.view_indices), ResamplingWeights.from_capture(capture, weights)
         evaluation = replay.evaluate(entry.recipe)
         scores = ResampledMetrics(evaluation, resamples)

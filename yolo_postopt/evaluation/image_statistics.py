@@ -29,6 +29,7 @@ class StatisticKey(NamedTuple):
 
 
 ImageValues = dict[StatisticKey, np.ndarray]
+BOX_COUNT_KEY = StatisticKey("boxes_per_image")  # every image has this value
 
 
 def get_pixel_side(recipe: RecipeConfig) -> int | None:

@@ -11,10 +11,10 @@ from yolo_postopt.evaluation.metrics.image_counts import ImageCounts
 from yolo_postopt.evaluation.metrics.proportions import Proportion, get_batch_significance
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.evaluation.statistics import STATISTICS
+from yolo_postopt.objectives.config import ObjectiveConfig
 from yolo_postopt.objectives.outcome import Outcome
 from yolo_postopt.recipe.origin import Level
 from yolo_postopt.structures.class_map import ClassMap
-from yolo_postopt.study.config import ObjectiveOptions
 from yolo_postopt.study.results import ConstraintResult
 from yolo_postopt.utils.errors import PostoptError
 
@@ -51,7 +51,7 @@ class ConstraintSet:
         return len(self.items)
 
     @classmethod
-    def from_options(cls, options: ObjectiveOptions, names: Sequence[str], labeled_ids: Sequence[int]) -> Self:
+    def from_options(cls, options: ObjectiveConfig, names: Sequence[str], labeled_ids: Sequence[int]) -> Self:
         """The key `default` stands for each other class of `labeled_ids`."""
         constraints, class_map = [], ClassMap(names)
         for metric, value in (("recall", options.min_recall), ("precision", options.min_precision)):
@@ -155,7 +155,7 @@ class ConstraintSet:
 
 
 def validate_constrained_classes(
-    options: ObjectiveOptions, names: Sequence[str], classes: Sequence[int] | None, *, is_single_class: bool
+    options: ObjectiveConfig, names: Sequence[str], classes: Sequence[int] | None, *, is_single_class: bool
 ) -> None:
     """Raise `PostoptError` for a constraint on a class that is not evaluated."""
     for name in CONSTRAINT_OPTIONS:

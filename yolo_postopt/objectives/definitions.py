@@ -14,6 +14,7 @@ from yolo_postopt.evaluation.metrics.resampled import ResampledMetrics
 from yolo_postopt.evaluation.replay import Evaluation
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.evaluation.statistics import STATISTICS
+from yolo_postopt.objectives.config import ObjectiveConfig
 from yolo_postopt.objectives.constrained_thresholds import ConstrainedSolver
 from yolo_postopt.objectives.constraints import ConstraintSet
 from yolo_postopt.objectives.names import COUNT_OBJECTIVES, get_objective_name
@@ -28,7 +29,6 @@ from yolo_postopt.objectives.thresholds import (
 )
 from yolo_postopt.structures.class_map import ClassMap, look_up_classes
 from yolo_postopt.structures.model_spec import DEFAULT_CONF
-from yolo_postopt.study.config import ObjectiveOptions
 from yolo_postopt.utils.errors import PostoptError
 
 # These prefer neither recall nor precision, so the default threshold suits them where labels are scarce.
@@ -318,7 +318,7 @@ class CustomObjective(Objective):
         return tables[np.argmax(values, axis=0)]
 
 
-def _create_cost_objective(options: ObjectiveOptions, names: Sequence[str]) -> Objective:
+def _create_cost_objective(options: ObjectiveConfig, names: Sequence[str]) -> Objective:
     costs, is_image_level = (options.miss_cost, options.false_alarm_cost), options.level == "image"
     if is_image_level and not any(isinstance(cost, Mapping) for cost in costs):
         return ImageCostObjective(*(np.array([cost or 1.0]) for cost in costs), is_image_level=True)
@@ -330,7 +330,7 @@ def _create_cost_objective(options: ObjectiveOptions, names: Sequence[str]) -> O
     return CostObjective(*map(list_class_costs, costs), is_image_level=is_image_level)
 
 
-def _create_unconstrained(options: ObjectiveOptions, names: Sequence[str]) -> Objective:
+def _create_unconstrained(options: ObjectiveConfig, names: Sequence[str]) -> Objective:
     is_image_level = options.level == "image"
     match options.objective:
         case "balanced" if is_image_level:
@@ -356,14 +356,14 @@ def _create_unconstrained(options: ObjectiveOptions, names: Sequence[str]) -> Ob
             return CustomObjective(function)
 
 
-def _asks_for_recall(options: ObjectiveOptions, objective: Objective) -> bool:
+def _asks_for_recall(options: ObjectiveConfig, objective: Objective) -> bool:
     if isinstance(objective, CostObjective) and objective.favors_recall:
         return True
     is_custom = callable(options.objective)  # its preference is unknown
     return is_custom or options.objective == "recall" or bool(options.min_recall) or (options.beta or 1) > 1
 
 
-def create_objective(options: ObjectiveOptions, names: Sequence[str], labeled_classes: ArrayLike = ()) -> Objective:
+def create_objective(options: ObjectiveConfig, names: Sequence[str], labeled_classes: ArrayLike = ()) -> Objective:
     """Return the objective that `options` select, for these class names and the classes of the ground-truth boxes."""
     objective = _create_unconstrained(options, names)
     objective.constraints = ConstraintSet.from_options(options, names, np.unique(labeled_classes).tolist())

@@ -1,26 +1,25 @@
 """The options that control a study. Each `Doc` is the text of `--help` and of the manual."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter
+from pydantic import BeforeValidator, Field, PlainValidator
 from typing_extensions import Doc
 
-from yolo_postopt.evaluation.protocols.overlaps import MIN_MATCH_IOU
 from yolo_postopt.inference.export_limits import EXPORT_FORMATS, STATIC_FORMAT, parse_export_format
-from yolo_postopt.objectives.names import OBJECTIVE_OPTIONS, get_objective_name, validate_objective_options
-from yolo_postopt.recipe.counting import DEFAULT_MATCH_IOU, CountingRules
-from yolo_postopt.recipe.origin import Level
+from yolo_postopt.objectives.config import ObjectiveConfig
 from yolo_postopt.recipe.views import Padding
 from yolo_postopt.study.search.step_space import SearchSpace, list_defaults, list_methods
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.options import Options
-from yolo_postopt.utils.validation import CaseInsensitive, Fraction, Name, Positive, normalize_name, parse_list
+from yolo_postopt.utils.validation import CaseInsensitive, Fraction, Name, Positive, parse_list
 
-MAX_PASS_COUNT, DEFAULT_TRIAL_COUNT = 16, 300
+ObjectiveOptions = ObjectiveConfig
+MAX_PASS_COUNT = 16
+DEFAULT_TRIAL_COUNT = 300
 # `methods` records the content of `space`. The others do not affect a trial, and an address may contain a password.
 _UNRECORDED_OPTIONS = ("storage", "study_name", "ray", "space")
 
@@ -32,36 +31,6 @@ def _validate_groups(value: Any) -> str | bool | None:
         return re.compile(str(value)).pattern
     except re.error as error:
         raise PostoptError(f"'{value}' is not a regular expression: {error}") from None
-
-
-def _accept_per_class(number_type: Any) -> PlainValidator:
-    """Return the validator of an option that is a number, or a number by class."""
-
-    def validate_value(value: Any) -> Any:
-        if isinstance(value, str) and ":" in value:  # `{scratch:10,default:1}`, after the shell has removed the quotes
-            pairs = [pair.rpartition(":") for pair in filter(None, parse_list(value.strip().strip("{}")))]
-            if not all(name for name, _, _ in pairs):
-                raise PostoptError(f"expected {{CLASS:NUMBER,...}}, with a point in decimals, got '{value[:60]}'")
-            value = {name.strip(" '\""): number for name, _, number in pairs}
-            if len(value) < len(pairs):
-                raise PostoptError("a class is named more than once")
-        if isinstance(value, bool | tuple):  # `0,95` is parsed as a tuple
-            raise PostoptError(f"expected a number, with a point in decimals, or {{CLASS:NUMBER,...}}, got {value}")
-        if isinstance(value, Mapping) and not value:
-            raise PostoptError("expected at least one class")
-        value_type = dict[Name, number_type] if isinstance(value, Mapping) else number_type | None
-        return TypeAdapter(value_type, config={"allow_inf_nan": False}).validate_python(value)
-
-    return PlainValidator(validate_value)
-
-
-Cost = Annotated[float | Mapping[str, float] | None, _accept_per_class(Positive)]
-Target = Annotated[float | Mapping[str, float] | None, _accept_per_class(Annotated[float, Field(gt=0, le=1)])]
-MatchIou = Annotated[float, Field(ge=MIN_MATCH_IOU, le=0.95)]
-ObjectiveName = Annotated[
-    str | Callable[[dict[str, float]], float],
-    BeforeValidator(lambda value: value if callable(value) else normalize_name(value)),
-]
 
 
 class SplitOptions(Options):
@@ -80,55 +49,7 @@ class SplitOptions(Options):
     seed: Annotated[int, Field(ge=0, lt=2**32), Doc("The seed of all random choices.")] = 0
 
 
-class ObjectiveOptions(Options):
-    """What a recipe is measured by, and what it must satisfy."""
-
-    _: KW_ONLY
-    objective: Annotated[
-        ObjectiveName,
-        Doc(f"What to optimize: {', '.join(OBJECTIVE_OPTIONS)}; in Python also a function of the metrics."),
-    ] = "balanced"
-    beta: Annotated[Positive | None, Doc("For objective=fbeta: above 1 favors recall, below 1 precision.")] = None
-    miss_cost: Annotated[
-        Cost, Doc('For objective=cost: the cost of a false negative, 1 if omitted. Per class: "{dent:20,default:5}".')
-    ] = None
-    false_alarm_cost: Annotated[Cost, Doc("For objective=cost: the cost of a false positive, as for miss_cost.")] = None
-    min_recall: Annotated[
-        Target, Doc('The required recall of all classes together, from 0 to 1. Per class: "{dent:0.95,default:0.8}".')
-    ] = None
-    min_precision: Annotated[Target, Doc("The required precision, as for min_recall.")] = None
-    level: Annotated[
-        Annotated[Level, CaseInsensitive] | None,
-        Doc("What the objective and the constraints count: box, the default, or image: whether an image has a box."),
-    ] = None
-    match_iou: Annotated[
-        MatchIou | None,
-        Doc("The overlap with a label that makes a box correct, by default 0.5. It applies to every metric but mAP."),
-    ] = None
-
-    def __post_init__(self) -> None:
-        validate_objective_options(self.objective, vars(self))
-
-    def inherit_rules(self, rules: CountingRules) -> "ObjectiveOptions":
-        """Return the options of `rules`, with those of this object that are not None in their place."""
-        recorded = dict(rules.objective_options)
-        recorded_objective = recorded.get("objective")
-        if self.objective not in (None, recorded_objective) or recorded_objective == "custom":
-            recorded |= dict.fromkeys(("objective", *OBJECTIVE_OPTIONS.get(recorded_objective or "", ())))
-        explicit = {
-            name: value for name in ObjectiveOptions.list_options() if (value := getattr(self, name)) is not None
-        }
-        return ObjectiveOptions.parse(recorded | explicit | {"match_iou": rules.match_iou})
-
-    def to_objective_settings(self) -> dict[str, Any]:
-        """Return the options of this class that are not defaults, and `objective`, as JSON values."""
-        values = {name: getattr(self, name) for name in ObjectiveOptions.list_options()}
-        defaults = {"level": "box", "match_iou": DEFAULT_MATCH_IOU}
-        settings = {name: value for name, value in values.items() if value not in (None, defaults.get(name))}
-        return settings | {"objective": get_objective_name(self.objective)}
-
-
-class TuningConfig(ObjectiveOptions, SplitOptions):
+class TuningConfig(ObjectiveConfig, SplitOptions):
     """What a study optimizes and how it searches."""
 
     _: KW_ONLY
@@ -204,7 +125,7 @@ class TuningConfig(ObjectiveOptions, SplitOptions):
 
     def to_settings(self, stored_settings: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Return the options that determine the trials, as JSON values."""
-        omitted = (*_UNRECORDED_OPTIONS, *ObjectiveOptions.list_options())
+        omitted = (*_UNRECORDED_OPTIONS, *ObjectiveConfig.list_options())
         names = (name for name in TuningConfig.list_options() if name not in omitted)
         settings = {name: value for name in names if (value := getattr(self, name)) is not None}
         if not stored_settings or "pad" in stored_settings:  # a study that was stored without it also searches padding

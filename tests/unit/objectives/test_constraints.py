@@ -10,10 +10,10 @@ from helpers.synthetic_study import TEST_CAPTURE, TUNING_CAPTURE, compute_metric
 from yolo_postopt import PostoptError, Recipe
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
+from yolo_postopt.objectives.config import ObjectiveConfig
 from yolo_postopt.objectives.constrained_thresholds import ConstrainedSolver
 from yolo_postopt.objectives.constraints import ConstraintSet
 from yolo_postopt.report.console import create_results_table
-from yolo_postopt.study.config import ObjectiveOptions
 
 RECIPE = Recipe(steps=[{"nms": {"iou": 0.4}}])
 INITIAL_THRESHOLDS = np.array([[0.3, 0.5, 0.4, 0.4]])
@@ -22,7 +22,7 @@ INITIAL_THRESHOLDS = np.array([[0.3, 0.5, 0.4, 0.4]])
 def solve_thresholds(capture=TUNING_CAPTURE, maximized_metric=None, **options):
     """Return the thresholds, the shortfall, and a function from any thresholds to their `ConstraintResult` list."""
     matches, resamples = Replay(capture).match(RECIPE).select_thresholdable(), ResamplingWeights.from_capture(capture)
-    constraints = ConstraintSet.from_options(ObjectiveOptions(**options), capture.names, range(3))
+    constraints = ConstraintSet.from_options(ObjectiveConfig(**options), capture.names, range(3))
     solver = ConstrainedSolver(constraints, np.zeros(3, bool), maximized_metric)
     (table,), (shortfall,) = solver.solve_thresholds(INITIAL_THRESHOLDS, matches, resamples)
     return (
@@ -64,7 +64,7 @@ def test_solver_keeps_thresholds_that_meet_constraints(options):
 
 def test_significance_falls_with_constraints_and_with_trials():
     one, two = (
-        ConstraintSet.from_options(ObjectiveOptions(min_recall=0.5, min_precision=target), "abc", ())
+        ConstraintSet.from_options(ObjectiveConfig(min_recall=0.5, min_precision=target), "abc", ())
         for target in (None, 0.5)
     )
     assert one.significance == pytest.approx(0.01, rel=0.01)
@@ -76,7 +76,7 @@ def test_guarantee_holds_on_new_batches():
     capture, rng = create_noisy_capture(5, 600), np.random.default_rng(0)
     matches = Replay(capture).match(RECIPE).select_thresholdable()
     is_tuning = np.array([rng.permutation(600) < 300 for _ in range(200)])
-    constraints = ConstraintSet.from_options(ObjectiveOptions(min_recall=0.7), capture.names, ())
+    constraints = ConstraintSet.from_options(ObjectiveConfig(min_recall=0.7), capture.names, ())
     tables, shortfalls = ConstrainedSolver(constraints, np.zeros(3, bool), "precision").solve_thresholds(
         np.full((200, 4), 0.25), matches, ResamplingWeights.from_capture(capture, is_tuning)
     )
