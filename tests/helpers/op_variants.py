@@ -1,7 +1,6 @@
 """Variants of the array functions on both back ends, each paired with its reference implementation."""
 
 import math
-from contextlib import ExitStack
 from functools import partial
 from unittest.mock import patch
 
@@ -11,10 +10,8 @@ from helpers import naive
 from helpers.padding import from_padded, to_padded
 from yolo_postopt import ops
 from yolo_postopt.ops import functional
-from yolo_postopt.ops.numba import fusion, inter_class, soft_suppression, suppression
+from yolo_postopt.ops.boxes import apply_inter_class_nms, apply_nms, apply_soft_nms, apply_wbf
 from yolo_postopt.ops.validation import validate_detections
-
-OPERATIONS = [(inter_class, "apply_inter_class_nms"), (fusion, "apply_wbf")]
 
 
 def fuse_single_view(boxes, scores, classes, **options):
@@ -46,14 +43,14 @@ def run_padded_nms(boxes, scores, classes, iou_thresholds, overlap_type, penalty
     options = {"overlap": "ios" if overlap_type else "iou"}
     if penalty:
         options |= {"alpha": penalty[0], "power": penalty[1], "norm": "kept" if penalty[2] else "enclosing"}
-    kept = run_padded(suppression.apply_nms, validate_detections(boxes, scores, classes), iou_thresholds, **options)
+    kept = run_padded(apply_nms, validate_detections(boxes, scores, classes), iou_thresholds, **options)
     return kept.offsets, kept.boxes, kept.scores, kept.classes, kept.index
 
 
 def run_padded_soft_nms(boxes, scores, classes, iou_thresholds, decay_rate, min_score):
     options = {"decay": "gaussian" if decay_rate else "linear", "sigma": 1 / ((decay_rate or 1) * math.log(2))}
     detections = validate_detections(boxes, scores, classes)
-    kept = run_padded(soft_suppression.apply_soft_nms, detections, iou_thresholds, min_score=min_score, **options)
+    kept = run_padded(apply_soft_nms, detections, iou_thresholds, min_score=min_score, **options)
     return kept.offsets, kept.boxes, kept.scores, kept.classes, kept.index
 
 
@@ -61,10 +58,13 @@ def use_torch(op):
     """Return `op` with the torch back end in place of each Numba operation."""
 
     def run_op(*args, **kwargs):
-        with ExitStack() as stack:
-            stack.enter_context(patch.multiple(functional, run_nms=run_padded_nms, run_soft_nms=run_padded_soft_nms))
-            for module, name in OPERATIONS:
-                stack.enter_context(patch.object(module, name, partial(run_padded, getattr(module, name))))
+        with patch.multiple(
+            functional,
+            run_nms=run_padded_nms,
+            run_soft_nms=run_padded_soft_nms,
+            apply_inter_class_nms=partial(run_padded, apply_inter_class_nms),
+            apply_wbf=partial(run_padded, apply_wbf),
+        ):
             return op(*args, **kwargs)
 
     return run_op

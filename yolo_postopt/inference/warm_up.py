@@ -9,9 +9,10 @@ import numpy as np
 from yolo_postopt.inference.decoding import ForwardOutput, decode_outputs
 from yolo_postopt.inference.plan import CandidateFilter, Mode, compile_recipe
 from yolo_postopt.inference.postprocessor import run_plan
-from yolo_postopt.inference.tiling import merge_truncated_boxes
-from yolo_postopt.ops.refinement import load_network_kernels
+from yolo_postopt.ops.boxes import merge_truncated_boxes
+from yolo_postopt.ops.warm_up import load_network_kernels
 from yolo_postopt.recipe.schema import RecipeConfig
+from yolo_postopt.steps.refine import Refine
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.detections import Detections
 from yolo_postopt.structures.image_transform import create_letterbox
@@ -19,6 +20,7 @@ from yolo_postopt.structures.model_spec import DEFAULT_MIN_SCORE, InputSpec, Mod
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.jit import share_compilation
 
+_NETWORK_ARGUMENT = "network"  # tells the second process to compile the kernels of the refiner's network
 _SIDE = 64
 _BOXES = np.array([[8, 8, 16, 16], [32, 32, 48, 48]], np.float32)
 _SCORES = np.array([0.9, 0.005], np.float32)  # a step may treat a low score differently
@@ -27,7 +29,9 @@ _SCORES = np.array([0.9, 0.005], np.float32)  # a step may treat a low score dif
 @lru_cache(maxsize=32)
 def load_kernels(recipe: RecipeConfig) -> None:
     """Run `recipe` on synthetic boxes. A second process compiles the kernels that share no helper with the steps'."""
-    with share_compilation(__name__, *["network"] * recipe.has_pretrained_step):
+    has_refine_step = any(isinstance(step, Refine) for step in recipe.steps)
+    arguments = [_NETWORK_ARGUMENT] if has_refine_step else []
+    with share_compilation(__name__, *arguments):
         with suppress(PostoptError):  # it may need the model's class names; any other error recurs in the actual run
             _run_steps(recipe)
         _decode_output()
@@ -51,6 +55,6 @@ def _decode_output() -> None:
 
 
 if __name__ == "__main__":
-    if "network" in sys.argv:
+    if _NETWORK_ARGUMENT in sys.argv:
         load_network_kernels()
     _decode_output()

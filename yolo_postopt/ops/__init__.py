@@ -10,6 +10,7 @@ overlap is strictly greater than `iou`, and equal scores keep the order of the i
 nothing and passes through.
 """
 
+import yolo_postopt.ops.numba  # noqa: F401 (registers the Numba back end)
 from yolo_postopt.ops.functional import diou_nms, inter_class_nms, nms, soft_nms, wbf
 
 __all__ = ["diou_nms", "inter_class_nms", "nms", "soft_nms", "wbf"]

@@ -1,32 +1,28 @@
 """Functions for a formula that both back ends run: torch on tensors, and a kernel on the numbers of one box."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numba.extending import overload
+
+from yolo_postopt.utils.jit import compiled_as
 
 
+def _compute_scalar_log(value: float) -> float:
+    return np.float64(math.log(np.float32(value)))  # twice as fast as in 64 bits
+
+
+def _clip_scalar(value: float, low: float, high: float) -> float:
+    if value < low:
+        return low
+    return high if value > high else value
+
+
+@compiled_as(_compute_scalar_log)
 def log(values: Any) -> Any:
     return values.log()
 
 
+@compiled_as(_clip_scalar)
 def clip(values: Any, low: float, high: float) -> Any:
     return values.clip(low, high)
-
-
-@overload(log)
-def _compile_log(values: Any) -> Callable[..., Any]:
-    def compute_log(values: Any) -> Any:
-        return np.float64(math.log(np.float32(values)))  # twice as fast as in 64 bits
-
-    return compute_log
-
-
-@overload(clip)
-def _compile_clip(values: Any, low: float, high: float) -> Callable[..., Any]:
-    def compute_clip(values: Any, low: float, high: float) -> Any:
-        return low if values < low else high if values > high else values
-
-    return compute_clip

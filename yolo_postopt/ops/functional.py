@@ -5,9 +5,11 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from yolo_postopt.ops.numba import fusion, inter_class, soft_suppression, suppression
+from yolo_postopt.ops.boxes import DEFAULT_SOFT_NMS_IOU, DEFAULT_WBF_IOU, FusedScore, apply_inter_class_nms, apply_wbf
 from yolo_postopt.ops.numba.overlap import OVER_SMALLER
 from yolo_postopt.ops.numba.single_image import run_nms, run_soft_nms
+from yolo_postopt.ops.numba.soft_suppression import compute_decay_rate
+from yolo_postopt.ops.numba.suppression import create_penalty
 from yolo_postopt.ops.validation import (
     ArrayLike,
     PerClass,
@@ -25,7 +27,7 @@ from yolo_postopt.structures.detections import Detections
 from yolo_postopt.structures.model_spec import DEFAULT_IOU
 from yolo_postopt.utils.errors import PostoptError
 
-_FUSED_SCORES = get_args(fusion.FusedScore)
+_FUSED_SCORES = get_args(FusedScore)
 
 
 def nms(
@@ -88,7 +90,7 @@ def diou_nms(
     if not 0 <= alpha < np.inf:
         raise PostoptError(f"alpha must be 0 or more, got {alpha}")
     iou_thresholds, power = build_iou_table(iou, DEFAULT_IOU), validate_positive("power", power)
-    penalty = suppression.create_penalty(float(alpha), power, norm)
+    penalty = create_penalty(float(alpha), power, norm)
     return wrap_arrays(run_nms(*convert_arrays(boxes, scores, classes), iou_thresholds, 0, penalty))
 
 
@@ -99,7 +101,7 @@ def soft_nms(
     *,
     decay: Literal["gaussian", "linear"] = "gaussian",
     sigma: float = 0.5,
-    iou: PerClass = soft_suppression.DEFAULT_IOU,
+    iou: PerClass = DEFAULT_SOFT_NMS_IOU,
     floor: float = 0.001,
 ) -> Detections:
     """Soft-NMS: repeatedly keep the highest-scoring box and decay the scores of overlapping boxes of its class.
@@ -120,9 +122,9 @@ def soft_nms(
         PostoptError: If a shape does not match, or a value is not finite or out of range.
     """
     validate_choice("decay", decay, ("gaussian", "linear"))
-    iou_thresholds = build_iou_table(iou, soft_suppression.DEFAULT_IOU)
+    iou_thresholds = build_iou_table(iou, DEFAULT_SOFT_NMS_IOU)
     sigma, min_score = validate_positive("sigma", sigma), validate_fraction("floor", floor)
-    decay_rate = soft_suppression.compute_decay_rate(decay, sigma)
+    decay_rate = compute_decay_rate(decay, sigma)
     return wrap_arrays(run_soft_nms(*convert_arrays(boxes, scores, classes), iou_thresholds, decay_rate, min_score))
 
 
@@ -157,7 +159,7 @@ def inter_class_nms(
     Raises:
         PostoptError: If a shape does not match, or a value is not finite or out of range.
     """
-    return inter_class.apply_inter_class_nms(
+    return apply_inter_class_nms(
         validate_detections(boxes, scores, classes),
         iou_thresholds=build_iou_table(iou, DEFAULT_IOU),
         priority_min_score=validate_fraction("priority_floor", priority_floor),
@@ -174,9 +176,9 @@ def wbf(
     classes: Sequence[ArrayLike] | None,
     *,
     weights: ArrayLike = None,
-    iou: PerClass = fusion.DEFAULT_IOU,
+    iou: PerClass = DEFAULT_WBF_IOU,
     floor: float = 0.0,
-    score: fusion.FusedScore = "source_mean",
+    score: FusedScore = "source_mean",
 ) -> Detections:
     """Weighted boxes fusion of several sources, such as models or views.
 
@@ -218,5 +220,5 @@ def wbf(
     detections.fields["view_index"] = np.arange(view_count).repeat([len(arrays[0]) for arrays in view_indices])[
         detections.index
     ]
-    iou_thresholds, min_score = build_iou_table(iou, fusion.DEFAULT_IOU), validate_fraction("floor", floor)
-    return fusion.apply_wbf(detections, weights, iou_thresholds, min_score, score)
+    iou_thresholds, min_score = build_iou_table(iou, DEFAULT_WBF_IOU), validate_fraction("floor", floor)
+    return apply_wbf(detections, iou_thresholds, view_weights=weights, min_score=min_score, formula=score)

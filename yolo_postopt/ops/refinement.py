@@ -4,11 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from yolo_postopt.ops.numba.neighborhood import COLUMN_COUNT, compute_feature_rows, measure_features
-from yolo_postopt.ops.numba.network import CLASS_TERM_COUNT, WEIGHT_COUNT, WIDTH, Network, run_network, shift_edges
-from yolo_postopt.ops.numba.rescoring import TRANSITION_WIDTH
-from yolo_postopt.ops.numba.sorting import merge_by_score, replace_scores
-from yolo_postopt.ops.refinement_features import FEATURE_COUNT, Features
+from yolo_postopt.ops.boxes import merge_by_score, replace_scores
+from yolo_postopt.ops.network import CLASS_TERM_COUNT, WEIGHT_COUNT, WIDTH, Network, run_network, shift_edges
+from yolo_postopt.ops.refinement_features import FEATURE_COUNT, Features, measure_features
+from yolo_postopt.ops.rescoring import TRANSITION_WIDTH
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.detections import Detections
 from yolo_postopt.structures.model_spec import DEFAULT_MIN_SCORE, SizeFrame
@@ -147,14 +146,6 @@ def apply_changes(detections: Detections, selected: Detections, changes: Changes
     skipped = detections.filter(~(detections.scores > MAX_SKIPPED_SCORE))
     skipped_scores = DEFAULT_MIN_SCORE + SKIPPED_SCORE_FACTOR * skipped.scores
     return merge_by_score(refined, replace_scores(skipped, skipped_scores))
-
-
-def load_network_kernels() -> None:
-    """Run the kernels that follow `measure_neighborhoods`, on no box."""
-    features = Features(*compute_feature_rows(np.empty(0, np.float32), np.empty((0, COLUMN_COUNT), np.float32)))
-    weights = np.zeros(WEIGHT_COUNT, np.float32)
-    shifts = run_network(*features[:4], np.empty(0, np.int64), weights, _NO_CLASS_TERMS)[1]
-    shift_edges(shifts, shifts)
 
 
 def apply_refiner(detections: Detections, candidates: Candidates, refiner: Refiner) -> Detections:

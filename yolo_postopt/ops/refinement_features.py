@@ -7,13 +7,22 @@ size or on the unit of the coordinates, which an export and a COCO file do not s
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from yolo_postopt.ops.dispatch import operation
 from yolo_postopt.ops.elementwise import clip, log
-from yolo_postopt.ops.numba.rescoring import REFERENCE_SIZE, compute_retained_scores
-from yolo_postopt.structures.model_spec import DEFAULT_CONF
+from yolo_postopt.ops.rescoring import REFERENCE_SIZE, compute_retained_scores
+from yolo_postopt.structures.candidates import Candidates
+from yolo_postopt.structures.detections import Detections
+from yolo_postopt.structures.model_spec import DEFAULT_CONF, SizeFrame
 from yolo_postopt.utils.jit import formula
 
 FEATURE_COUNT = 27
 TERM_COUNT = 6
+MIN_NEIGHBOR_IOU = 0.3
+MIN_SIDE = 1e-3  # in pixels; keeps the logarithm of a side finite
+AGREEMENT_MARGIN = 1e-4  # a box without neighbors has an agreement of 1
+MAX_ROTATED_IOU = 0.995  # counts as 1: above it, ProbIoU in float32 is mostly rounding error
 _MIN_SCORE, _LOG_REFERENCE = 1e-4, math.log(REFERENCE_SIZE)
 _MIN_LOG_SIZE, _MAX_LOG_SIZE = math.log(1e-3 / REFERENCE_SIZE), math.log(1 / REFERENCE_SIZE)
 
@@ -92,6 +101,14 @@ class Features(NamedTuple):
     offsets: Any
     scales: Any
     retained_scores: Any
+
+
+@operation
+def measure_features(
+    detections: Detections, candidates: Candidates, view_weights: np.ndarray, size_frame: SizeFrame
+) -> Features:
+    """Return the features of each box, from its neighbors in `detections` and `candidates`. `view_weights` sum to 1."""
+    raise NotImplementedError
 
 
 @formula

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
-from yolo_postopt.ops.numba.suppression import apply_nms
+from yolo_postopt.ops.boxes import apply_nms
 from yolo_postopt.steps.base import Iou, Range, Step
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.detections import Detections

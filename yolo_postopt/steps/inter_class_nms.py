@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from yolo_postopt.ops.numba.inter_class import apply_inter_class_nms
+from yolo_postopt.ops.boxes import apply_inter_class_nms
 from yolo_postopt.steps.base import LOW_CONFIDENCE_SCORE, CompileContext, Iou, Range, Step
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.class_map import ClassNames
@@ -54,4 +54,12 @@ class InterClassNms(Step):
         return CompiledInterClassNms(super().compile(context), class_groups, priority)
 
     def apply(self, detections: Detections, candidates: Candidates, compiled: CompiledInterClassNms) -> Detections:
-        return apply_inter_class_nms(detections, *compiled, self.priority_floor, self.demote, self.winner_floor)
+        return apply_inter_class_nms(
+            detections,
+            compiled.iou_thresholds,
+            class_groups=compiled.class_groups,
+            priority=compiled.priority,
+            priority_min_score=self.priority_floor,
+            demotion_factor=self.demote,
+            suppressor_min_score=self.winner_floor,
+        )

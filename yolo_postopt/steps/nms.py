@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import PlainSerializer, PlainValidator
 
-from yolo_postopt.ops.numba.suppression import apply_nms
+from yolo_postopt.ops.boxes import apply_nms
 from yolo_postopt.steps.base import CompileContext, Range, Step, validate_iou
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.detections import Detections

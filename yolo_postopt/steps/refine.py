@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar, Self
 import numpy as np
 from pydantic import AfterValidator, Field
 
-from yolo_postopt.ops.numba.network import CLASS_TERM_COUNT, WEIGHT_COUNT
+from yolo_postopt.ops.network import CLASS_TERM_COUNT, WEIGHT_COUNT
 from yolo_postopt.ops.refinement import (
     MAX_SKIPPED_SCORE,
     SKIPPED_SCORE_FACTOR,

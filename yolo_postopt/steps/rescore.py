@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
-from yolo_postopt.ops.numba.rescoring import FEATURES, RANGE_NAMES, RescoringModel, apply_model
+from yolo_postopt.ops.rescoring import FEATURES, RANGE_NAMES, RescoringModel, apply_rescoring_model
 from yolo_postopt.steps.base import CompileContext, Step
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.class_map import build_class_table
@@ -57,12 +57,12 @@ class Rescore(Step):
         }
         size_ranges = {key: _list_ranges(ranges) for key, ranges in self.size_ranges.items()}
         return RescoringModel(
-            context.view_weights,
-            build_class_table(per_class, shared, np.float64),
-            context.class_map.build_table(size_ranges, _list_ranges({})) if size_ranges else None,
-            context.size_frame,
-            self.max_lift,
+            view_weights=context.view_weights,
+            coefficients=build_class_table(per_class, shared, np.float64),
+            size_ranges=context.class_map.build_table(size_ranges, _list_ranges({})) if size_ranges else None,
+            size_frame=context.size_frame,
+            max_lift=self.max_lift,
         )
 
     def apply(self, detections: Detections, candidates: Candidates, compiled: RescoringModel) -> Detections:
-        return apply_model(detections, candidates, compiled)
+        return apply_rescoring_model(detections, candidates, compiled)

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 
-from yolo_postopt.ops.numba.soft_suppression import DEFAULT_IOU, apply_soft_nms
+from yolo_postopt.ops.boxes import DEFAULT_SOFT_NMS_IOU, apply_soft_nms
 from yolo_postopt.steps.base import Iou, Range, Step
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.detections import Detections
@@ -26,7 +26,7 @@ class SoftNms(Step):
 
     decay: Annotated[Literal["gaussian", "linear"], CaseInsensitive] = "gaussian"
     sigma: Positive = 0.5
-    iou: Iou = DEFAULT_IOU
+    iou: Iou = DEFAULT_SOFT_NMS_IOU
     floor: Fraction = 0.001
     agnostic: bool = False
 

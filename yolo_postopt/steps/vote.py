@@ -4,8 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
-from yolo_postopt.ops.numba.sorting import replace_scores
-from yolo_postopt.ops.numba.voting import apply_voting
+from yolo_postopt.ops.boxes import apply_voting, replace_scores
 from yolo_postopt.steps.base import LOW_CONFIDENCE_SCORE, CompileContext, Iou, Range, Step
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.detections import Detections
@@ -44,5 +43,10 @@ class Vote(Step):
     def apply(
         self, detections: Detections, candidates: Candidates, compiled: tuple[np.ndarray, np.ndarray]
     ) -> Detections:
-        moved, source_agreement = apply_voting(detections, candidates.detections, *compiled, self.floor)
-        return replace_scores(moved, moved.scores * source_agreement) if self.score == "source_mean" else moved
+        view_weights, iou_thresholds = compiled
+        moved, view_agreement = apply_voting(
+            detections, iou_thresholds, voters=candidates.detections, view_weights=view_weights, min_score=self.floor
+        )
+        if self.score == "keep":
+            return moved
+        return replace_scores(moved, moved.scores * view_agreement)

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 import numpy as np
 from pydantic import Field
 
-from yolo_postopt.ops.numba.fusion import DEFAULT_IOU, FusedScore, apply_wbf
+from yolo_postopt.ops.boxes import DEFAULT_WBF_IOU, FusedScore, apply_wbf
 from yolo_postopt.steps.base import CompileContext, Iou, Range, Step
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.detections import Detections
@@ -22,7 +22,7 @@ class Wbf(Step):
     search_spaces: ClassVar = {"wbf": {"iou": Range(0.4, 0.85, 0.025, initial=0.7)}}
     is_suppressor = is_pairwise = is_sequential = moves_boxes = True
 
-    iou: Iou = DEFAULT_IOU
+    iou: Iou = DEFAULT_WBF_IOU
     floor: Fraction = 0.0
     score: Annotated[FusedScore, CaseInsensitive] = "source_mean"
     weights: tuple[Annotated[float, Field(ge=0)], ...] | None = None
@@ -41,4 +41,12 @@ class Wbf(Step):
     def apply(
         self, detections: Detections, candidates: Candidates, compiled: tuple[np.ndarray, np.ndarray]
     ) -> Detections:
-        return apply_wbf(detections, *compiled, self.floor, self.score, agnostic=self.agnostic)
+        view_weights, iou_thresholds = compiled
+        return apply_wbf(
+            detections,
+            iou_thresholds,
+            view_weights=view_weights,
+            min_score=self.floor,
+            formula=self.score,
+            agnostic=self.agnostic,
+        )

@@ -1,6 +1,5 @@
 """Numba decorators: how kernels are compiled and cached."""
 
-import hashlib
 import operator
 import subprocess
 import sys
@@ -12,7 +11,7 @@ from typing import Any, TypeVar, cast
 import numba
 from numba import types
 from numba.core import event
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic, overload
 
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.kernel_cache import KernelCache
@@ -23,19 +22,13 @@ if numba.config.DISABLE_JIT:
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# Numba's cache does not detect an edit to a helper in another file, so each kernel's name includes their digest.
-_SHARED_HELPERS = ("utils/jit.py", "ops/numba/*.py", "ops/elementwise.py", "ops/refinement_features.py")
-# A frozen application has no source files, and Numba then caches nothing.
-_SOURCES = [path.read_bytes() for name in _SHARED_HELPERS for path in sorted(Path(__file__).parents[1].glob(name))]
-_DIGEST = hashlib.sha256(b"".join(_SOURCES)).hexdigest()[:8]
-
 
 def kernel(function: _Function) -> _Function:
     """Compile a function that Python calls, on first use, and cache the result on disk."""
-    function.__qualname__ += f"_{_DIGEST}"
-    dispatcher = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    dispatcher = numba.njit(**options)(function)
     with suppress(RuntimeError):  # no source file, or neither the install directory nor the home directory is writable
-        dispatcher._cache = KernelCache(function)
+        dispatcher._cache = KernelCache(function, options)
     return cast(_Function, dispatcher)
 
 
@@ -55,10 +48,21 @@ def reduction_helper(function: _Function) -> _Function:
     return helper(function, forceinline=True, fastmath={"reassoc"})
 
 
+def compiled_as(implementation: Callable[..., Any], **options: Any) -> Callable[[_Function], _Function]:
+    """Make kernels call `implementation` in place of the decorated function, which stays plain Python."""
+
+    def register(function: _Function) -> _Function:
+        overload(function, jit_options=options, strict=False)(lambda *arguments: implementation)
+        vars(function)["compiled_as"] = implementation, options  # the cache key includes a function's attributes
+        return function
+
+    return register
+
+
 def formula(function: _Function) -> _Function:
     """Declare a function that a kernel calls on numbers, and that stays plain Python for tensors."""
-    options = {"no_cfunc_wrapper": True, "_nrt": False, "forceinline": True}
-    return cast(_Function, register_jitable(error_model="numpy", **options)(function))
+    register = compiled_as(function, error_model="numpy", no_cfunc_wrapper=True, _nrt=False, forceinline=True)
+    return register(function)
 
 
 def _create_selection(comparison: Callable[[Any, Any], bool]) -> Callable[[Any, Any], Any]:
@@ -67,8 +71,9 @@ def _create_selection(comparison: Callable[[Any, Any], bool]) -> Callable[[Any, 
         result_type = typing_context.unify_types(types.unliteral(first), types.unliteral(second))
 
         def generate_code(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            left, right = arguments
             compare = context.get_function(comparison, types.boolean(result_type, result_type))
-            return builder.select(compare(builder, arguments[::-1]), *arguments[::-1])
+            return builder.select(compare(builder, (right, left)), right, left)
 
         return result_type(result_type, result_type), generate_code
 
@@ -76,19 +81,22 @@ def _create_selection(comparison: Callable[[Any, Any], bool]) -> Callable[[Any, 
 
 
 # `max` and `min` of two numbers in a kernel. Numba compiles a function for the built-ins, once per pair of types.
-max2, min2 = _create_selection(operator.gt), _create_selection(operator.lt)
+max2 = _create_selection(operator.gt)
+min2 = _create_selection(operator.lt)
 
 
-class _CompilationListener(event.Listener):
-    """Calls `callback` when the first kernel is about to be compiled, because it is not in the cache."""
+class _FirstCompilationListener(event.Listener):
+    """Calls `callback` once, when the first kernel that is not in the cache is about to be compiled."""
 
     def __init__(self, callback: Callable[[Any], object]) -> None:
-        self._callbacks = [callback]
+        self._callback = callback
+        self._has_called = False
 
     def on_start(self, compilation: event.Event) -> None:
         dispatcher = compilation.data["dispatcher"]
-        if self._callbacks and dispatcher.py_func.__module__.startswith("yolo_postopt"):
-            self._callbacks.pop()(dispatcher)
+        if not self._has_called and dispatcher.py_func.__module__.startswith("yolo_postopt"):
+            self._has_called = True
+            self._callback(dispatcher)
 
     def on_end(self, compilation: event.Event) -> None:
         pass
@@ -96,20 +104,21 @@ class _CompilationListener(event.Listener):
 
 @contextmanager
 def share_compilation(module_name: str, *arguments: str) -> Iterator[None]:
-    """If the block compiles, run that module in a second process meanwhile, which adds other kernels to the cache."""
+    """If the block compiles a kernel, run `module_name` in a second process, which adds other kernels to the cache."""
 
     def start_process(dispatcher: Any) -> None:
-        if CPU_COUNT > 1 and dispatcher.stats.cache_path and Path(sys.executable).name.lower().startswith("python"):
-            with suppress(OSError):  # the block compiles whatever is missing
-                command = [sys.executable, "-P", "-m", module_name, *arguments]
-                process = stack.enter_context(
-                    subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-                )
-                stack.callback(process.kill)
+        is_python = Path(sys.executable or "").name.lower().startswith("python")
+        if not (CPU_COUNT > 1 and dispatcher.stats.cache_path and is_python):
+            return
+        command = [sys.executable, "-P", "-m", module_name, *arguments]
+        with suppress(OSError):  # the block compiles whatever is missing
+            process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+            stack.enter_context(process)
+            stack.callback(process.kill)
 
-    with ExitStack() as stack, event.install_listener("numba:compile", _CompilationListener(start_process)):
+    with ExitStack() as stack, event.install_listener("numba:compile", _FirstCompilationListener(start_process)):
         yield
 
 
 _NOTICE = "yolo-postopt: compiling kernels, once per install (a few seconds)"
-event.register("numba:compile", _CompilationListener(lambda _: print(_NOTICE, file=sys.stderr)))
+event.register("numba:compile", _FirstCompilationListener(lambda _: print(_NOTICE, file=sys.stderr)))

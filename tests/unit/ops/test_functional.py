@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from yolo_postopt import PostoptError, Recipe, ops
-from yolo_postopt.ops.numba.fusion import FusedScore
+from yolo_postopt.ops.boxes import FusedScore
 
 BOX, DISTANT_BOX = [0, 0, 100, 100], [300, 300, 400, 400]
 

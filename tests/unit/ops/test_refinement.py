@@ -7,8 +7,8 @@ from helpers import naive
 from helpers.plans import create_candidates, run_recipe
 
 from yolo_postopt import Recipe
+from yolo_postopt.ops.network import WEIGHT_COUNT, Network, run_network
 from yolo_postopt.ops.numba.neighborhood import measure_neighborhoods
-from yolo_postopt.ops.numba.network import WEIGHT_COUNT, Network, run_network
 from yolo_postopt.ops.refinement import select_boxes
 from yolo_postopt.ops.refinement_features import Neighborhood
 from yolo_postopt.structures.model_spec import IMAGE_FRAME, SizeFrame

@@ -12,9 +12,9 @@ from helpers.scenes import create_clustered_boxes
 
 from yolo_postopt import Recipe
 from yolo_postopt.inference.postprocessor import run_plan
-from yolo_postopt.ops.numba.fusion import FusedScore
-from yolo_postopt.ops.numba.network import WEIGHT_COUNT
-from yolo_postopt.ops.numba.rescoring import FEATURES
+from yolo_postopt.ops.boxes import FusedScore
+from yolo_postopt.ops.network import WEIGHT_COUNT
+from yolo_postopt.ops.rescoring import FEATURES
 from yolo_postopt.ops.torch import PaddedCandidates, PaddedDetections
 from yolo_postopt.ops.torch.suppression import STATIC_ROUND_COUNT
 from yolo_postopt.ops.validation import validate_detections

@@ -1,18 +1,11 @@
 """Weighted boxes fusion."""
 
-from typing import Literal, get_args
+from typing import get_args
 
 import numpy as np
 
-from yolo_postopt.ops.dispatch import operation
-from yolo_postopt.ops.numba.averaging import (
-    BOX_SUM_COUNT,
-    accumulate_box,
-    clear_row,
-    flatten_keypoints,
-    replace_coordinates,
-    write_mean,
-)
+from yolo_postopt.ops.boxes import FusedScore, apply_wbf
+from yolo_postopt.ops.dispatch import implements
 from yolo_postopt.ops.numba.overlap import (
     compute_geometry,
     compute_overlaps,
@@ -21,28 +14,33 @@ from yolo_postopt.ops.numba.overlap import (
     store_geometry,
 )
 from yolo_postopt.ops.numba.sorting import argsort_ascending, argsort_descending
+from yolo_postopt.ops.numba.voting import (
+    BOX_SUM_COUNT,
+    accumulate_box,
+    clear_row,
+    flatten_keypoints,
+    replace_coordinates,
+    write_mean,
+)
 from yolo_postopt.structures.detections import Detections
 from yolo_postopt.utils.jit import inline_helper, kernel, max2, min2
 
-DEFAULT_IOU = 0.55
-FusedScore = Literal["source_mean", "weighted", "avg", "max", "box_and_model_avg", "absent_model_aware_avg"]
 _FORMULAS = get_args(FusedScore)
 # Columns of a cluster's totals, with s a member's score and w its source's weight. `_SOURCE_*` count each source once.
 _MEMBER_COUNT, _W, _WS, _WSS, _MAX_WS, _VIEW_W, _VIEW_WS, _VIEW_FLAGS = range(8)
 _MAX_CLUSTER = (1 << 32) - 1
 
 
-@operation
-def apply_wbf(
+@implements(apply_wbf)
+def _apply_wbf(
     detections: Detections,
-    view_weights: np.ndarray,
     iou_thresholds: np.ndarray,
+    *,
+    view_weights: np.ndarray,
     min_score: float,
     formula: str,
-    *,
     agnostic: bool = False,
 ) -> Detections:
-    """Run `ops.wbf` on a batch whose boxes have the field `source`."""
     if min_score > 0 or not view_weights.all():
         has_weight = (view_weights > 0)[detections.view_index]
         detections = detections.filter((detections.scores >= np.float32(min_score)) & has_weight)

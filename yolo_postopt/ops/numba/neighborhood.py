@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from yolo_postopt.ops.dispatch import operation
+from yolo_postopt.ops.dispatch import implements
 from yolo_postopt.ops.numba.overlap import (
     SpatialIndex,
     compute_bounding_box,
@@ -15,15 +15,23 @@ from yolo_postopt.ops.numba.overlap import (
     get_spatial_index,
 )
 from yolo_postopt.ops.numba.rescoring import resolve_size_frame, to_bits, to_float
-from yolo_postopt.ops.refinement_features import FEATURE_COUNT, TERM_COUNT, Features, Neighborhood, compute_features
+from yolo_postopt.ops.refinement_features import (
+    AGREEMENT_MARGIN,
+    FEATURE_COUNT,
+    MAX_ROTATED_IOU,
+    MIN_NEIGHBOR_IOU,
+    MIN_SIDE,
+    TERM_COUNT,
+    Features,
+    Neighborhood,
+    compute_features,
+    measure_features,
+)
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.detections import Detections
 from yolo_postopt.structures.model_spec import SizeFrame
 from yolo_postopt.utils.jit import helper, inline_helper, kernel, max2, min2, reduction_helper
 
-MIN_NEIGHBOR_IOU, MIN_SIDE = 0.3, 1e-3
-AGREEMENT_MARGIN = 1e-4  # a box without neighbors has an agreement of 1
-MAX_ROTATED_IOU = 0.995  # counts as 1: above it, ProbIoU in float32 is mostly rounding error
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
 
@@ -34,11 +42,10 @@ _RECORD_TYPE = np.dtype([(name, "f", (4,) * name.startswith("offset")) for name 
 COLUMN_COUNT = _RECORD_TYPE.itemsize // 4
 
 
-@operation
-def measure_features(
+@implements(measure_features)
+def _measure_features(
     detections: Detections, candidates: Candidates, view_weights: np.ndarray, size_frame: SizeFrame
 ) -> Features:
-    """Return the features of each box. `view_weights` sum to 1."""
     neighborhoods = measure_neighborhoods(detections, candidates, view_weights, size_frame)
     return Features(*compute_feature_rows(detections.scores, neighborhoods))
 

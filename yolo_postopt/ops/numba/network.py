@@ -1,64 +1,49 @@
-"""The refiner's network: the layout of its weights, and its forward pass."""
+"""The forward pass of the refiner's network."""
 
 import math
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from yolo_postopt.ops.dispatch import operation
+from yolo_postopt.ops.dispatch import implements
+from yolo_postopt.ops.network import (
+    CALIBRATION_START,
+    CLASS_TERM_COUNT,  # noqa: F401
+    EDGE_UNIT,
+    LAYER_STARTS,
+    MAX_LOGIT,
+    MAX_SHIFT,
+    OUTPUT_COUNT,
+    WEIGHT_COUNT,  # noqa: F401
+    WIDTH,
+    Network,  # noqa: F401
+    run_network,
+    shift_edges,
+)
 from yolo_postopt.ops.numba.matrices import multiply_row
-from yolo_postopt.ops.refinement_features import FEATURE_COUNT, TERM_COUNT
+from yolo_postopt.ops.refinement_features import TERM_COUNT
 from yolo_postopt.utils.jit import helper, kernel, max2, min2
 
-WIDTH = 32
-OUTPUT_COUNT = 7  # the change of the logit, a gate for each of the two offsets, and one constant per edge
-EDGE_UNIT = 0.03  # of a side: the unit of the outputs and coefficients that move an edge by a constant
-CLASS_TERM_COUNT = TERM_COUNT + 4  # the coefficients of `Features.terms`, then one constant per edge
-MAX_LOGIT = 10.0
-MAX_SHIFT = 0.4  # of a side, so that no box is inverted
-_SHAPES = (FEATURE_COUNT, WIDTH), (WIDTH,), (WIDTH, WIDTH), (WIDTH,), (WIDTH, OUTPUT_COUNT), (OUTPUT_COUNT,), (2,)
-_BOUNDS = list(accumulate(map(math.prod, _SHAPES), initial=0))
-LAYER_STARTS, CALIBRATION_START, WEIGHT_COUNT = tuple(_BOUNDS[:6:2]), _BOUNDS[-2], _BOUNDS[-1]
 
-
-class Network(NamedTuple):
-    """Two hidden layers, the output layer, and the intercept and slope that calibrate the logit."""
-
-    first_weights: np.ndarray
-    first_bias: np.ndarray
-    second_weights: np.ndarray
-    second_bias: np.ndarray
-    output_weights: np.ndarray
-    output_bias: np.ndarray
-    calibration: np.ndarray
-
-    @classmethod
-    def from_vector(cls, weights: np.ndarray) -> "Network":
-        """Return views of the `WEIGHT_COUNT` values."""
-        spans = pairwise(_BOUNDS)
-        return cls(*(weights[start:stop].reshape(shape) for (start, stop), shape in zip(spans, _SHAPES, strict=True)))
-
-
-@operation
-def run_network(
-    inputs: Any, terms: Any, logits: Any, offsets: Any, classes: Any, weights: np.ndarray, class_terms: np.ndarray
-) -> tuple[Any, Any]:
-    """Return each box's probability, and the movement of each of its edges in units of its sides.
-
-    The first four arguments are those of `Features`. `class_terms` is a class table.
-    """
+@implements(run_network)
+def _run_network(
+    inputs: np.ndarray,
+    terms: np.ndarray,
+    logits: np.ndarray,
+    offsets: np.ndarray,
+    classes: np.ndarray,
+    weights: np.ndarray,
+    class_terms: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
     return run_layers(inputs, terms, logits, offsets, classes, weights, class_terms)[:2]
 
 
-@operation
-def shift_edges(boxes: Any, shifts: Any) -> Any:
-    """Return `xyxy` boxes with each edge moved by its shift, in units of the sides."""
-    return _shift_edges(boxes, shifts)
+@implements(shift_edges)
+def _shift_edges(boxes: np.ndarray, shifts: np.ndarray) -> np.ndarray:
+    return _add_shifts(boxes, shifts)
 
 
 @kernel
-def _shift_edges(boxes: np.ndarray, shifts: np.ndarray) -> np.ndarray:
+def _add_shifts(boxes: np.ndarray, shifts: np.ndarray) -> np.ndarray:
     result = np.empty(boxes.shape, np.float32)
     for row in range(len(boxes)):
         for edge in range(4):

@@ -1,11 +1,11 @@
 """Rescoring: per-box features, and a logistic model over them. docs/reference/steps.md defines each feature."""
 
 import math
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from yolo_postopt.ops.dispatch import operation
+from yolo_postopt.ops.boxes import replace_scores
+from yolo_postopt.ops.dispatch import implements
 from yolo_postopt.ops.numba.overlap import (
     SpatialIndex,
     compute_geometry,
@@ -15,41 +15,29 @@ from yolo_postopt.ops.numba.overlap import (
     get_spatial_index,
     store_geometry,
 )
-from yolo_postopt.ops.numba.sorting import replace_scores
+from yolo_postopt.ops.rescoring import (
+    FEATURES,
+    RANGE_NAMES,  # noqa: F401
+    REFERENCE_SIZE,
+    SIZE_FEATURES,  # noqa: F401
+    TRANSITION_WIDTH,
+    RescoringModel,
+    apply_rescoring_model,
+    compute_retained_scores,
+)
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.detections import Detections
 from yolo_postopt.structures.model_spec import DEFAULT_CONF, DEFAULT_MIN_SCORE, IMAGE_FRAME, SizeFrame
-from yolo_postopt.utils.jit import formula, helper, inline_helper, kernel, max2, min2, reduction_helper
+from yolo_postopt.utils.jit import helper, inline_helper, kernel, max2, min2, reduction_helper
 
-# Stored recipes have coefficients under these names, so a definition must never change.
-FEATURES = (
-    "support_50", "support_70", "support_85", "agreement", "sources", "bias", "score", "sure", "steadiness",
-    "crowding", "crowding_50", "crowding_70", "shadow", "rival", "width", "height", "aspect", "width_squared",
-    "height_squared", "width_height",
-)  # fmt: skip
-SIZE_FEATURES = FEATURES[FEATURES.index("width") :]
-RANGE_NAMES = ("width", "height", "aspect", "scale")  # `scale` is the mean of `width` and `height`
 _FEATURE_COUNT = len(FEATURES)
 _CANDIDATE_FEATURE_COUNT = FEATURES.index("bias")  # the leading features depend only on the box and the candidates
 _AGREEMENT, _WIDTH, _CROWDING_50, _RIVAL = map(FEATURES.index, ("agreement", "width", "crowding_50", "rival"))
-REFERENCE_SIZE = 0.2  # of the image; centering there decorrelates the squared terms from the linear ones
 _ZERO, _SUPPORT_IOU, _CROWDING_IOU = np.float32(0), np.float32(0.5), np.float32(0.2)
-_RETAINED_SCORE, TRANSITION_WIDTH = 0.5, 0.2
 
 
-class RescoringModel(NamedTuple):
-    """`coefficients` and `size_ranges` are class tables."""
-
-    view_weights: np.ndarray
-    coefficients: np.ndarray
-    size_ranges: np.ndarray | None
-    size_frame: SizeFrame
-    max_lift: float
-
-
-@operation
-def apply_model(detections: Detections, candidates: Candidates, model: RescoringModel) -> Detections:
-    """Run the `rescore` step on a batch."""
+@implements(apply_rescoring_model)
+def _apply_rescoring_model(detections: Detections, candidates: Candidates, model: RescoringModel) -> Detections:
     features = compute_features(detections, candidates, model.view_weights, model.size_frame)
     min_scores: np.ndarray | float = 0.0
     if model.size_ranges is not None:
@@ -77,12 +65,6 @@ def compute_features(
 def extract_sizes(features: np.ndarray) -> np.ndarray:
     """Return the `(N, 4)` quantities of `RANGE_NAMES`."""
     return np.column_stack([features[:, _WIDTH : _WIDTH + 3], features[:, _WIDTH : _WIDTH + 2].mean(axis=1)])
-
-
-@formula
-def compute_retained_scores(scores: Any) -> Any:
-    """Return the minimum new score of a box that no fit covers: `DEFAULT_CONF` to 1 becomes `_RETAINED_SCORE` to 1."""
-    return 1 - (1 - scores) * ((1 - _RETAINED_SCORE) / (1 - DEFAULT_CONF))
 
 
 @helper

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from yolo_postopt.ops.dispatch import operation
+from yolo_postopt.ops.boxes import apply_soft_nms
+from yolo_postopt.ops.dispatch import implements
 from yolo_postopt.ops.numba.overlap import (
     SpatialIndex,
     compute_geometry,
@@ -18,7 +19,6 @@ from yolo_postopt.ops.numba.sorting import argsort_descending
 from yolo_postopt.structures.detections import Detections
 from yolo_postopt.utils.jit import helper, kernel, max2, min2
 
-DEFAULT_IOU = 0.3
 _BLOCK_SIZE = 32
 _MAX_ROW = (1 << 32) - 1
 _ONE, _REMOVED = np.float32(1), np.float32(-1)
@@ -30,8 +30,8 @@ def compute_decay_rate(decay: str, sigma: float) -> float:
     return min(1 / (sigma * math.log(2)), 1e30) if decay == "gaussian" else 0.0
 
 
-@operation
-def apply_soft_nms(
+@implements(apply_soft_nms)
+def _apply_soft_nms(
     detections: Detections,
     iou_thresholds: np.ndarray,
     *,
@@ -40,7 +40,6 @@ def apply_soft_nms(
     min_score: float,
     agnostic: bool = False,
 ) -> Detections:
-    """Run `ops.soft_nms` on a batch."""
     classes, spatial_index = get_spatial_index(detections, agnostic)
     rows, scores, offsets = suppress_softly(
         detections.boxes, detections.scores, classes, detections.offsets, spatial_index, iou_thresholds,

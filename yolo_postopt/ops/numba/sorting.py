@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from yolo_postopt.ops.dispatch import operation
+from yolo_postopt.ops.boxes import merge_by_score, replace_scores, sort_by_score
+from yolo_postopt.ops.dispatch import implements
 from yolo_postopt.structures.detections import Detections
 from yolo_postopt.utils.jit import helper, kernel
 
@@ -80,16 +81,19 @@ def _merge_rows(scores: np.ndarray, first_offsets: np.ndarray, second_offsets: n
     return rows
 
 
-@operation
-def merge_by_score(first: Detections, second: Detections) -> Detections:
-    """Return the boxes of two batches over the same images as one batch, with the fields that both have."""
+@implements(merge_by_score)
+def _merge_by_score(first: Detections, second: Detections) -> Detections:
     names = (name for name in first.fields if name in second.fields)
     fields = {name: np.concatenate((first.fields[name], second.fields[name])) for name in names}
     offsets = first.offsets + second.offsets
     return Detections(offsets, **fields).take(_merge_rows(fields["scores"], first.offsets, second.offsets), offsets)
 
 
-@operation
-def replace_scores(detections: Detections, scores: np.ndarray) -> Detections:
-    """Return the same boxes with new `scores`, sorted again."""
-    return detections.replace(scores=scores).take(argsort_descending(scores, detections.offsets), detections.offsets)
+@implements(replace_scores)
+def _replace_scores(detections: Detections, scores: np.ndarray) -> Detections:
+    return _sort_by_score(detections.replace(scores=scores))
+
+
+@implements(sort_by_score)
+def _sort_by_score(detections: Detections) -> Detections:
+    return detections.take(argsort_descending(detections.scores, detections.offsets), detections.offsets)

@@ -1,10 +1,10 @@
-"""The torch back end: the operations of the Numba back end on padded tensors, for export.
+"""The torch back end: the operations on padded tensors, for export.
 
-Importing this package registers each function as the implementation of an operation for `PaddedDetections`, so the
-steps and `run_plan` serve both. All of it can be traced, and uses only operators that every target runtime has.
+Importing this package registers the implementations for `PaddedDetections` and tensors, so the steps and `run_plan`
+serve both back ends. All of it can be traced, and uses only operators that every target runtime has.
 """
 
-from yolo_postopt.ops.torch import (
+from yolo_postopt.ops.torch import (  # noqa: F401
     fusion,
     image_scores,
     inter_class,
@@ -18,7 +18,4 @@ from yolo_postopt.ops.torch import (
 )
 from yolo_postopt.ops.torch.padded import PaddedCandidates, PaddedDetections
 
-__all__ = [
-    "PaddedCandidates", "PaddedDetections", "fusion", "image_scores", "inter_class", "neighborhood", "network",
-    "rescoring", "soft_suppression", "suppression", "trust", "voting",
-]  # fmt: skip
+__all__ = ["PaddedCandidates", "PaddedDetections"]

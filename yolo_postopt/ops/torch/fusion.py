@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from yolo_postopt.ops.boxes import apply_wbf
 from yolo_postopt.ops.dispatch import implements, look_up
-from yolo_postopt.ops.numba.fusion import apply_wbf
 from yolo_postopt.ops.torch.overlap import compute_overlaps, match_pairs, order_pairs
 from yolo_postopt.ops.torch.padded import PaddedDetections, flatten_rows, restore_keypoint_shape, select_top_rows
 from yolo_postopt.ops.torch.tensors import count_rows, gather_vectors, rank_rows, script_if_tracing, to_tensor
@@ -120,11 +120,11 @@ def _compute_fused_scores(
 @implements(apply_wbf)
 def _apply_wbf(
     detections: PaddedDetections,
-    view_weights: np.ndarray,
     iou_thresholds: np.ndarray,
+    *,
+    view_weights: np.ndarray,
     min_score: float,
     formula: str,
-    *,
     agnostic: bool = False,
 ) -> PaddedDetections:
     members = detections.mask((detections.scores >= min_score) & (look_up(detections.view_index, view_weights) > 0))

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from yolo_postopt.ops.boxes import apply_inter_class_nms
 from yolo_postopt.ops.dispatch import implements, look_up
-from yolo_postopt.ops.numba.inter_class import apply_inter_class_nms
 from yolo_postopt.ops.torch.overlap import compute_overlaps, match_pairs, order_pairs
 from yolo_postopt.ops.torch.padded import PaddedDetections
 from yolo_postopt.ops.torch.suppression import resolve_suppression
@@ -18,6 +18,7 @@ from yolo_postopt.structures.class_map import build_class_table
 def _apply_inter_class_nms(
     detections: PaddedDetections,
     iou_thresholds: np.ndarray,
+    *,
     class_groups: Sequence[Sequence[int]] | None,
     priority: Sequence[int] | None,
     priority_min_score: float,

@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from yolo_postopt.ops.dispatch import implements, look_up
-from yolo_postopt.ops.numba.neighborhood import (
+from yolo_postopt.ops.refinement_features import (
     AGREEMENT_MARGIN,
     MAX_ROTATED_IOU,
     MIN_NEIGHBOR_IOU,
     MIN_SIDE,
+    Features,
+    Neighborhood,
+    compute_features,
     measure_features,
 )
-from yolo_postopt.ops.refinement_features import Features, Neighborhood, compute_features
 from yolo_postopt.ops.torch.overlap import compute_bounding_boxes, compute_overlaps, match_pairs, order_pairs
 from yolo_postopt.ops.torch.padded import PaddedCandidates, PaddedDetections
 from yolo_postopt.ops.torch.rescoring import measure_sides

@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from yolo_postopt.ops.dispatch import implements, look_up
-from yolo_postopt.ops.numba.network import EDGE_UNIT, MAX_LOGIT, MAX_SHIFT, Network, run_network, shift_edges
+from yolo_postopt.ops.network import EDGE_UNIT, MAX_LOGIT, MAX_SHIFT, Network, run_network, shift_edges
 from yolo_postopt.ops.refinement_features import TERM_COUNT
 from yolo_postopt.ops.torch.tensors import to_tensor
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from yolo_postopt.ops.boxes import merge_by_score, replace_scores
 from yolo_postopt.ops.dispatch import implements
-from yolo_postopt.ops.numba.sorting import merge_by_score, replace_scores
 from yolo_postopt.ops.torch.tensors import count_rows, find_top_rows, gather_vectors, rank_rows
 from yolo_postopt.structures.candidates import Candidates
 

@@ -5,7 +5,14 @@ import torch
 from torch import Tensor
 
 from yolo_postopt.ops.dispatch import implements, look_up
-from yolo_postopt.ops.numba import rescoring
+from yolo_postopt.ops.rescoring import (
+    FEATURES,
+    REFERENCE_SIZE,
+    TRANSITION_WIDTH,
+    RescoringModel,
+    apply_rescoring_model,
+    compute_retained_scores,
+)
 from yolo_postopt.ops.torch.overlap import compute_overlaps, match_pairs, order_pairs
 from yolo_postopt.ops.torch.padded import PaddedCandidates, PaddedDetections
 from yolo_postopt.ops.torch.tensors import rank_rows, to_tensor
@@ -63,7 +70,7 @@ def _compute_sizes(detections: PaddedDetections, reference: int) -> Tensor:
     """Return `(batch, rows, 3)`: the features `width`, `height` and `aspect`."""
     sides = measure_sides(detections)
     aspects = (sides[:, :, :1].clamp(min=1.0) / sides[:, :, 1:].clamp(min=1.0)).log().abs()
-    return torch.cat([((sides / reference).clamp(1e-3, 1.0) / rescoring.REFERENCE_SIZE).log(), aspects], 2)
+    return torch.cat([((sides / reference).clamp(1e-3, 1.0) / REFERENCE_SIZE).log(), aspects], 2)
 
 
 def _clamp_sizes(sizes: Tensor, ranges: Tensor, scores: Tensor, features: Features) -> tuple[Tensor, Tensor]:
@@ -71,14 +78,14 @@ def _clamp_sizes(sizes: Tensor, ranges: Tensor, scores: Tensor, features: Featur
     low, high, scale = ranges[:, :, :, 0], ranges[:, :, :, 1], (sizes[:, :, 0] + sizes[:, :, 1]) / 2
     distance = torch.max(low[:, :, 3] - scale, scale - high[:, :, 3])
     is_retained = (scores > DEFAULT_CONF) & (features["crowding_50"] + features["rival"] == 0)
-    retained = rescoring.compute_retained_scores(scores)
-    min_scores = retained * (distance / rescoring.TRANSITION_WIDTH).clamp(0.0, 1.0) * is_retained.float()
+    retained = compute_retained_scores(scores)
+    min_scores = retained * (distance / TRANSITION_WIDTH).clamp(0.0, 1.0) * is_retained.float()
     return torch.min(torch.max(sizes, low[:, :, :3]), high[:, :, :3]), min_scores
 
 
-@implements(rescoring.apply_model)
-def _apply_model(
-    detections: PaddedDetections, candidates: PaddedCandidates, model: rescoring.RescoringModel
+@implements(apply_rescoring_model)
+def _apply_rescoring_model(
+    detections: PaddedDetections, candidates: PaddedCandidates, model: RescoringModel
 ) -> PaddedDetections:
     scores = detections.scores.clamp(1e-6, 1 - 1e-6)
     features = _compute_support(detections, candidates.detections, model.view_weights)  # type: ignore[arg-type]
@@ -93,7 +100,7 @@ def _apply_model(
         "aspect": aspect, "width_squared": width * width, "height_squared": height * height,
         "width_height": width * height,
     }  # fmt: skip
-    coefficients = model.coefficients[:, list(map(rescoring.FEATURES.index, features))]
+    coefficients = model.coefficients[:, list(map(FEATURES.index, features))]
     terms = torch.stack(list(features.values()), 2) * look_up(detections.classes, coefficients)
     probabilities = terms.sum(2).sigmoid()
     probabilities = torch.max(torch.max(probabilities, DEFAULT_MIN_SCORE + probabilities / 2), min_scores)

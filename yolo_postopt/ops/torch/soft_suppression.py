@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from yolo_postopt.ops.boxes import apply_soft_nms
 from yolo_postopt.ops.dispatch import implements, look_up
-from yolo_postopt.ops.numba.soft_suppression import apply_soft_nms
 from yolo_postopt.ops.torch.overlap import compute_overlaps, match_pairs, order_pairs
 from yolo_postopt.ops.torch.padded import PaddedDetections
 from yolo_postopt.ops.torch.suppression import BLOCK_SIZE

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from yolo_postopt.ops.boxes import apply_nms
 from yolo_postopt.ops.dispatch import implements, look_up
-from yolo_postopt.ops.numba.suppression import apply_nms
 from yolo_postopt.ops.torch.overlap import compute_distance_ratios, compute_overlaps, match_pairs, order_pairs
 from yolo_postopt.ops.torch.padded import PaddedDetections
 from yolo_postopt.ops.torch.tensors import count_rows, gather_vectors, rank_rows, script_if_tracing, sum_rows

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from yolo_postopt.ops.dispatch import implements, look_up
-from yolo_postopt.ops.numba.neighborhood import MIN_SIDE
+from yolo_postopt.ops.refinement_features import MIN_SIDE
 from yolo_postopt.ops.torch.padded import PaddedCandidates, PaddedDetections
 from yolo_postopt.ops.torch.rescoring import measure_sides
 from yolo_postopt.ops.trust import KNOT_COUNT, KNOT_STEP, MIN_KNOT, MIN_MASS, TrustTables, compute_trust

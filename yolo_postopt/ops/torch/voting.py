@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from yolo_postopt.ops.boxes import apply_voting
 from yolo_postopt.ops.dispatch import implements, look_up
-from yolo_postopt.ops.numba.voting import apply_voting
 from yolo_postopt.ops.torch.overlap import compute_overlaps, match_pairs
 from yolo_postopt.ops.torch.padded import PaddedDetections, flatten_rows, restore_keypoint_shape
 from yolo_postopt.ops.torch.tensors import to_tensor
@@ -48,9 +48,10 @@ def _average_rotated(boxes: Tensor, voter_boxes: Tensor, weights: Tensor) -> Ten
 @implements(apply_voting)
 def _apply_voting(
     detections: PaddedDetections,
+    iou_thresholds: np.ndarray,
+    *,
     voters: PaddedDetections,
     view_weights: np.ndarray,
-    iou_thresholds: np.ndarray,
     min_score: float,
 ) -> tuple[PaddedDetections, Tensor]:
     # No IoU exceeds a threshold of 2.
