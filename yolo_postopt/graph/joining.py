@@ -17,17 +17,25 @@ from torch import Tensor
 from torch.jit import _serialization, _trace
 
 from yolo_postopt.graph.postprocessor import GraphPostprocessor
+from yolo_postopt.graph.spec import GraphSpec
 from yolo_postopt.graph.views import NetworkOutput
 
 MIN_OPSET = 13
 _OPENVINO_OPSET = 17
-_IMAGES, _RAW_OUTPUT, _OUTPUT = "images", "raw_output", "output0"
+# The names of the graph's input, of the network's output within the graph, and of the graph's output.
+_IMAGES = "images"
+_RAW_OUTPUT = "raw_output"
+_OUTPUT = "output0"
 Example = tuple[Tensor, Tensor]  # an input of the network, and its raw output
 
 
 @contextmanager
 def ignore_tracer_warnings() -> Iterator[None]:
-    """The tracer warns of every constant, and that torch deprecates it. The check of an export covers the former."""
+    """Suppress all warnings within the block.
+
+    The tracer warns that torch deprecates it, and about every value that becomes a constant. The check of an export
+    detects a wrong constant.
+    """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
@@ -37,45 +45,63 @@ def convert_to_onnx(postprocessor: GraphPostprocessor, example: Example, opset: 
     """Return the `onnx.ModelProto` of the post-processor alone."""
     import onnx
 
-    spec, buffer, dynamic_axes = postprocessor.spec, io.BytesIO(), {}
-    if spec.is_dynamic:
-        dynamic_axes = {_IMAGES: {0: "batch", 2: "height", 3: "width"}, _RAW_OUTPUT: {0: "batch"}}
-        if not spec.pads_input:
-            dynamic_axes[_RAW_OUTPUT][spec.output_spec.anchor_axis] = "anchors"
+    spec = postprocessor.spec
+    buffer = io.BytesIO()
     with ignore_tracer_warnings():
         torch.onnx.export(
-            postprocessor, example, buffer, opset_version=opset, dynamo=False, input_names=[_IMAGES, _RAW_OUTPUT],
-            output_names=[_OUTPUT], dynamic_axes=dynamic_axes,
-        )  # fmt: skip
+            postprocessor,
+            example,
+            buffer,
+            opset_version=opset,
+            dynamo=False,
+            input_names=[_IMAGES, _RAW_OUTPUT],
+            output_names=[_OUTPUT],
+            dynamic_axes=_get_dynamic_axes(spec),
+        )
     model = onnx.load_from_string(buffer.getvalue())
-    shape = ["batch" if spec.is_dynamic else len(example[0]), spec.plan.max_det, 6 + spec.output_spec.extra_count]
+    batch_size = "batch" if spec.is_dynamic else len(example[0])
+    shape = [batch_size, spec.plan.max_det, 6 + spec.output_spec.extra_count]
     model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info(_OUTPUT, onnx.TensorProto.FLOAT, shape))
     return model
+
+
+def _get_dynamic_axes(spec: GraphSpec) -> dict[str, dict[int, str]]:
+    """Return the axes of the post-processor's inputs whose size may vary, by input name."""
+    if not spec.is_dynamic:
+        return {}
+    raw_output_axes = {0: "batch"}
+    if not spec.pads_input:
+        raw_output_axes[spec.output_spec.anchor_axis] = "anchors"
+    return {_IMAGES: {0: "batch", 2: "height", 3: "width"}, _RAW_OUTPUT: raw_output_axes}
 
 
 def _rename_values(graph: Any, names: Mapping[str, str], prefix: str = "") -> None:
     """Rename the values of an ONNX graph and of its loop bodies by `names`, and give all others `prefix`."""
 
     def rename(name: str) -> str:
-        return name and names.get(name, prefix + name)
+        if not name:  # an optional input or output that is omitted
+            return name
+        return names.get(name, prefix + name)
 
     for value in (*graph.input, *graph.output, *graph.initializer, *graph.value_info):
         value.name = rename(value.name)
     for node in graph.node:
-        node.input[:], node.output[:] = list(map(rename, node.input)), list(map(rename, node.output))
+        node.input[:] = [rename(name) for name in node.input]
+        node.output[:] = [rename(name) for name in node.output]
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 _rename_values(attribute.g, names, prefix)
 
 
-def _make_opencv_refuse(graph: Any) -> None:
-    """Pass the output through a sequence, which OpenCV's dnn does not support.
+def _add_opencv_guard(graph: Any) -> None:
+    """Pass the output through a sequence, so that OpenCV's dnn, which supports none, fails to load the graph.
 
     It would otherwise load a graph whose shapes depend on values, and return too few boxes without any error.
     """
     import onnx
 
-    rows, sequence = "recipe_rows", "recipe_sequence"
+    rows = "recipe_rows"
+    sequence = "recipe_sequence"
     producer = next(node for node in graph.node if _OUTPUT in node.output)
     producer.output[:] = [rows if name == _OUTPUT else name for name in producer.output]
     graph.node.append(onnx.helper.make_node("SequenceConstruct", [rows], [sequence]))
@@ -94,16 +120,17 @@ def find_max_top_k(path: Path) -> int:
 
 
 def append_to_onnx(path: Path, postprocessor: GraphPostprocessor, example: Example) -> None:
-    """Rewrite the network's file with the post-processor's output in place of its first."""
+    """Rewrite an ONNX file so that the post-processor's output replaces the network's first output."""
     import onnx
 
     model = onnx.load(path)
     opset = next(entry.version for entry in model.opset_import if not entry.domain)
-    graph, appended = model.graph, convert_to_onnx(postprocessor, example, opset).graph
+    graph = model.graph
+    appended = convert_to_onnx(postprocessor, example, opset).graph
     _rename_values(graph, {_OUTPUT: _RAW_OUTPUT})
     _rename_values(appended, {name: name for name in (_IMAGES, _RAW_OUTPUT, _OUTPUT)}, "recipe")
     if not postprocessor.spec.is_static:
-        _make_opencv_refuse(appended)
+        _add_opencv_guard(appended)
     for index, node in enumerate(appended.node):  # Ultralytics has TensorRT run nodes of the root scope in 32 bits
         node.name = f"/recipe_{node.op_type}_{index}"
     graph.node.extend(appended.node)
@@ -113,17 +140,19 @@ def append_to_onnx(path: Path, postprocessor: GraphPostprocessor, example: Examp
 
 
 def append_to_openvino(directory: Path, postprocessor: GraphPostprocessor, example: Example) -> None:
-    """As `append_to_onnx`, for the directory of an OpenVINO model."""
+    """Rewrite the OpenVINO model in `directory` so that the post-processor's output replaces its first output."""
     import openvino
 
-    (path,), core = directory.glob("*.xml"), openvino.Core()
-    network = core.read_model(path.read_bytes(), path.with_suffix(".bin").read_bytes())  # not mapped: it is overwritten
+    (path,) = directory.glob("*.xml")
+    core = openvino.Core()
+    # Given a path, OpenVINO would memory-map the weights, whose file is overwritten below.
+    network = core.read_model(path.read_bytes(), path.with_suffix(".bin").read_bytes())
     appended = core.read_model(convert_to_onnx(postprocessor, example, _OPENVINO_OPSET).SerializeToString())
     raw_result, *other_results = network.get_results()
-    sources = {_IMAGES: network.input(0), _RAW_OUTPUT: raw_result.input_value(0)}
+    network_values = {_IMAGES: network.input(0), _RAW_OUTPUT: raw_result.input_value(0)}
     for parameter in appended.inputs:
         for target in parameter.get_target_inputs():
-            target.replace_source_output(sources[parameter.any_name])
+            target.replace_source_output(network_values[parameter.any_name])
     model = openvino.Model([*appended.get_results(), *other_results], network.get_parameters(), network.name)
     for key, value in network.get_rt_info("model_info").astype(dict).items():
         model.set_rt_info(value, ["model_info", key])
@@ -133,7 +162,7 @@ def append_to_openvino(directory: Path, postprocessor: GraphPostprocessor, examp
 
 @contextmanager
 def run_openvino_in_32_bits() -> Iterator[None]:
-    """Models that are compiled within the block compute in 32 bits, which is not the default on every processor."""
+    """Make the models that are compiled within the block compute in 32 bits, which not all processors default to."""
     import openvino
 
     compile_model = openvino.Core.compile_model
@@ -146,9 +175,12 @@ def run_openvino_in_32_bits() -> Iterator[None]:
 
 
 class _JoinedModule(torch.nn.Module):
+    """A network followed by the post-processor. The mask prototypes of a segment model are passed through."""
+
     def __init__(self, network: torch.nn.Module, postprocessor: GraphPostprocessor) -> None:
         super().__init__()
-        self.network, self.postprocessor = network, postprocessor
+        self.network = network
+        self.postprocessor = postprocessor
 
     def forward(self, images: Tensor) -> NetworkOutput:
         output = self.network(images)

@@ -23,7 +23,8 @@ class GraphSpec:
     Attributes:
         recipe: The recipe, with the arguments of the export applied.
         predict_plan: The plan that predict runs for it.
-        input_spec: Its `imgsz` is the input shape of the graph.
+        input_spec: The network's input. Its `imgsz` is the input shape of the graph.
+        output_spec: The layout of the network's output.
         is_static: Whether the graph has no loop, and no shape that depends on a value.
         is_dynamic: Whether it accepts any batch size and input shape, as with Ultralytics' `dynamic=True`.
         passes_default_filter: Whether every reported box must pass a client's usual filter at `DEFAULT_CONF`.
@@ -39,15 +40,19 @@ class GraphSpec:
 
     @cached_property
     def plan(self) -> Plan:
-        """`predict_plan` without clipping, which needs the image's size; for a static graph, with a candidate limit."""
-        plan, candidate_filter = self.predict_plan, self.predict_plan.candidate_filter
+        """The plan that the graph runs.
+
+        It does not clip boxes, which needs the image's size. For a static graph, it limits the number of candidates.
+        """
+        plan = self.predict_plan
+        candidate_filter = plan.candidate_filter
         if self.is_static and candidate_filter.max_count is None:
             candidate_filter = candidate_filter._replace(max_count=select_candidate_limit(plan.max_det))
         return replace(plan, candidate_filter=candidate_filter, clips_boxes=False)
 
     @cached_property
     def transforms(self) -> dict[int, ImageTransform]:
-        """By source, the transform from the graph's input to that of the view. A view of weight 0 is not run."""
+        """By view index, the transform from the graph's input to the view's input. A view of weight 0 is not run."""
         return {
             view_index: create_view_transform(view, scale_input_spec(view, self.input_spec))
             for view_index, view in enumerate(map(CanvasView.from_view, self.recipe.resolve_views()))
@@ -60,7 +65,7 @@ class GraphSpec:
         return self.passes_default_filter and bool(self.plan.score_thresholds.min() < DEFAULT_CONF)
 
     def convert_scores(self, scores: Any) -> Any:
-        """Return the scores that the graph reports for an array or a tensor of the recipe's."""
+        """Return the scores that the graph reports for the recipe's `scores`, which are an array or a tensor."""
         return raise_low_scores(scores) if self.raises_scores else scores
 
     @property

@@ -1,5 +1,7 @@
 """What an exported graph supports."""
 
+import math
+
 from yolo_postopt.recipe.schema import RecipeConfig
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.validation import normalize_name
@@ -8,14 +10,16 @@ STATIC_FORMAT = "engine"
 EXPORT_FORMATS = ("onnx", "openvino", "torchscript", STATIC_FORMAT)
 MAX_STATIC_TOP_K = 3_840  # TensorRT's limit
 MAX_STATIC_CANDIDATES = 3_584
-_MIN_STATIC_CANDIDATES, _CANDIDATE_BLOCK = 1_024, 256
+_MIN_STATIC_CANDIDATES = 1_024
+_CANDIDATE_BLOCK = 256  # the candidate limit is a multiple of this
 _CANDIDATES_PER_OBJECT = 10  # Ultralytics' loss assigns this many anchors to each object
 
 
 def parse_export_format(name: object) -> str:
     """Return the entry of `EXPORT_FORMATS` for Ultralytics' `format=`."""
     normalized = normalize_name(name)
-    normalized = STATIC_FORMAT if normalized in ("tensorrt", "trt") else normalized
+    if normalized in ("tensorrt", "trt"):
+        return STATIC_FORMAT
     if normalized not in EXPORT_FORMATS:
         raise PostoptError(
             f"the formats that support a recipe are {', '.join(EXPORT_FORMATS)}, not '{name}'. "
@@ -26,7 +30,7 @@ def parse_export_format(name: object) -> str:
 
 def select_candidate_limit(object_count: int) -> int:
     """Return the number of candidates that a static graph reads, for images with up to `object_count` objects."""
-    limit = -(-object_count * _CANDIDATES_PER_OBJECT // _CANDIDATE_BLOCK) * _CANDIDATE_BLOCK
+    limit = math.ceil(object_count * _CANDIDATES_PER_OBJECT / _CANDIDATE_BLOCK) * _CANDIDATE_BLOCK
     return min(max(limit, _MIN_STATIC_CANDIDATES), MAX_STATIC_CANDIDATES)
 
 
@@ -45,8 +49,9 @@ def find_unsupported_part(recipe: RecipeConfig, task: str, *, is_static: bool) -
     for step in recipe.steps:
         if step.is_sequential and is_static:
             return f"the step {step.name} is sequential, and a static graph has no loop"
-    if config.size_reference is None and (part := recipe.find_size_dependent_part()):
-        return f"{part} measures boxes against the original image, whose size a graph does not know"
+    size_dependent_part = recipe.find_size_dependent_part()
+    if size_dependent_part and config.size_reference is None:
+        return f"{size_dependent_part} measures boxes against the original image, whose size a graph does not know"
     if is_static and (config.max_candidates or 0) > MAX_STATIC_CANDIDATES:
         return f"max_candidates={config.max_candidates} is above a static graph's limit of {MAX_STATIC_CANDIDATES}"
     return None

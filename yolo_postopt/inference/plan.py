@@ -12,6 +12,7 @@ from yolo_postopt.inference.tiling import MIN_MERGED_SCORE
 from yolo_postopt.ops.trust import MAX_UNRAISED_SCORE, TrustTables
 from yolo_postopt.recipe.schema import RecipeConfig
 from yolo_postopt.steps.base import CompileContext, Step
+from yolo_postopt.structures.candidates import CandidateFilter
 from yolo_postopt.structures.class_map import ClassMap, build_class_table
 from yolo_postopt.structures.model_spec import DEFAULT_CONF, DEFAULT_IOU, ModelSpec
 from yolo_postopt.utils.errors import PostoptError
@@ -21,34 +22,12 @@ class Mode(Enum):
     """What a plan's output is for."""
 
     PREDICT = auto()  # the detections above the recipe's thresholds
-    INSPECT = auto()  # as PREDICT, but low-confidence boxes are not dropped early, so that they can be traced
-    PREDICT_CURVE = auto()  # as PREDICT, down to the minimum score
+    INSPECT = auto()  # the same detections, with no low-confidence box dropped early, so that each can be traced
+    PREDICT_CURVE = auto()  # the detections down to the minimum score, with predict's defaults
     VAL = auto()  # the input of mAP: down to the minimum score, with val's defaults for classes per anchor and IoU
 
 
-class CandidateFilter(NamedTuple):
-    """Which candidates enter the steps.
-
-    Attributes:
-        min_score: Only scores above it.
-        multi_label: If false, only the top class of each anchor.
-        excluded_views: The sources of weight 0.
-        classes: Only these class ids. Set for class-agnostic steps, where an excluded class must not suppress others.
-        merges_classes: Whether the steps see all boxes as one class.
-        max_count: Only this many per image, by descending score.
-    """
-
-    min_score: float
-    multi_label: bool
-    excluded_views: tuple[int, ...] = ()
-    classes: tuple[int, ...] | None = None
-    merges_classes: bool = False
-    max_count: int | None = None
-
-    @property
-    def is_applied_by_decoding(self) -> bool:
-        """Whether it has only `min_score` and `multi_label`, so that `select_candidates` has nothing left to do."""
-        return self == CandidateFilter(self.min_score, self.multi_label)
+_CURVE_MODES = (Mode.VAL, Mode.PREDICT_CURVE)  # their output is the whole precision-recall curve
 
 
 class PlanStep(NamedTuple):
@@ -60,9 +39,13 @@ class PlanStep(NamedTuple):
 
 
 class UntunedClasses(NamedTuple):
-    """Classes that skip the plan's steps, and get these `steps` on the candidates of `source`.
+    """The classes that skip the plan's steps, and the fallback that they get instead.
 
-    Plans with the same `key` give them the same output.
+    Attributes:
+        class_ids: The classes, in ascending order.
+        view_index: The one view whose candidates they use.
+        steps: The steps of the fallback.
+        key: A cache key. Plans with the same key give these classes the same output.
     """
 
     class_ids: tuple[int, ...]
@@ -71,14 +54,22 @@ class UntunedClasses(NamedTuple):
     key: str
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Plan:
-    """What `run_plan` does, in order of the attributes.
+    """A compiled recipe. `run_plan` applies the attributes in this order.
 
     Attributes:
+        candidate_filter: Which candidates enter the steps.
+        view_weights: `(view_count,)`, summing to 1.
+        steps: The steps of the tuned classes.
+        untuned_classes: The other classes and their steps, if there are any.
+        trust: The compiled key `trust`, if the recipe has it.
+        classes: The class ids to output; None for all.
+        max_det: The maximum number of detections per image.
         min_image_score: The boxes of an image whose best candidate does not score above it are *withheld*; 0 for none.
         flags_withheld: Whether those boxes are output with the field `is_withheld`, for mAP or for a tracker.
-        score_thresholds: A class table.
+        score_thresholds: The class table of the scores that a detection must exceed.
+        clips_boxes: Whether the detections are clipped to the image.
     """
 
     candidate_filter: CandidateFilter
@@ -92,6 +83,20 @@ class Plan:
     flags_withheld: bool
     score_thresholds: np.ndarray
     clips_boxes: bool
+
+
+class _ScoreLimits(NamedTuple):
+    """The scores that a box must exceed at each end of a plan.
+
+    Attributes:
+        min_candidate_score: The limit for a candidate to enter the steps.
+        min_output_score: The score up to which an output of the steps is never reported, so that it may be dropped.
+        thresholds: The class table of limits for the final detections.
+    """
+
+    min_candidate_score: float
+    min_output_score: float
+    thresholds: np.ndarray
 
 
 @lru_cache(maxsize=32)
@@ -118,75 +123,85 @@ def compile_recipe(
     Raises:
         PostoptError: If the recipe does not match the model's classes, or its weights do not match its views.
     """
-    config, class_map = recipe.input_config, _create_class_map(recipe, model_spec.names)
+    class_map = _create_class_map(recipe, model_spec.names)
     view_weights = _normalize_weights(recipe)
-    # A tuned recipe keeps the value that it was measured with, whichever release of Ultralytics runs it.
-    default_predict_iou = DEFAULT_IOU if recipe.is_tuned else model_spec.predict_iou
-    predict_iou = default_predict_iou if config.predict_iou is None else config.predict_iou
-    uses_val_defaults = mode is Mode.VAL and config.multi_label is None
-    default_iou = DEFAULT_IOU if uses_val_defaults else predict_iou
-    context = CompileContext(class_map, view_weights, default_iou, config.get_size_frame())
-
-    trust = recipe.trust.compile(class_map, recipe.fallback.conf, context.size_frame) if recipe.trust else None
+    predict_iou = _get_predict_iou(recipe, model_spec)
+    uses_val_defaults = mode is Mode.VAL and recipe.input_config.multi_label is None
+    context = CompileContext(
+        class_map=class_map,
+        view_weights=view_weights,
+        default_iou=DEFAULT_IOU if uses_val_defaults else predict_iou,
+        size_frame=recipe.input_config.get_size_frame(),
+    )
+    trust = None
+    if recipe.trust:
+        trust = recipe.trust.compile(class_map, recipe.fallback.conf, context.size_frame)
 
     untuned_ids = tuple(sorted(map(class_map.get_id, recipe.untuned_classes)))
-    min_output_score = 0.0
-    if conf is None and mode in (Mode.VAL, Mode.PREDICT_CURVE):
-        min_score = model_spec.min_score if config.floor is None else config.floor
-        thresholds = np.array([min(min_score, model_spec.min_score)], np.float32)
+    if conf is not None:
+        limits = _compute_threshold_limits(recipe, model_spec, mode, np.array(conf, np.float32, ndmin=1))
+    elif mode in _CURVE_MODES:
+        limits = _compute_curve_limits(recipe, model_spec)
     else:
-        thresholds = _build_thresholds(recipe, class_map, untuned_ids) if conf is None else np.array(conf, "f", ndmin=1)
-        min_threshold = float(thresholds.min())
-        min_score = min(model_spec.min_score, min_threshold) if config.floor is None else config.floor
-        if mode is not Mode.INSPECT:
-            min_output_score = min_threshold
-        if trust:
-            min_output_score = min(min_output_score, MAX_UNRAISED_SCORE)
-    steps, untuned_classes = _compile_steps(recipe.steps, context, min_output_score), None
-    min_score = _raise_min_score(recipe, min_score, steps)
-    if untuned_ids:
-        untuned_steps = recipe.fallback.steps
-        compiled_steps = _compile_steps(untuned_steps, replace(context, default_iou=predict_iou), min_output_score)
-        key = repr((untuned_steps, predict_iou, min_output_score, view_weights.tolist()))
-        untuned_classes = UntunedClasses(untuned_ids, _find_least_augmented_view(recipe), compiled_steps, key)
+        limits = _compute_threshold_limits(recipe, model_spec, mode, _build_thresholds(recipe, class_map, untuned_ids))
 
-    # A step that compares boxes with the candidates is class-agnostic only if these are one class too.
-    single_cls = config.single_cls or any(step.is_agnostic and step.reads_candidates for step in recipe.steps)
-    is_agnostic = single_cls or any(step.is_agnostic for step in recipe.steps)
-    candidate_filter = CandidateFilter(
-        min_score,
-        multi_label=uses_val_defaults or bool(config.multi_label),
-        excluded_views=tuple((view_weights == 0).nonzero()[0].tolist()),
-        classes=classes if is_agnostic else None,
-        merges_classes=single_cls,
-        max_count=config.max_candidates,
+    steps = _compile_steps(recipe.steps, context, limits.min_output_score)
+    untuned_classes = None
+    if untuned_ids:
+        fallback_context = replace(context, default_iou=predict_iou)
+        untuned_classes = _compile_untuned_classes(recipe, untuned_ids, fallback_context, limits.min_output_score)
+
+    min_image_score = recipe.image_conf or 0.0
+    if isinstance(conf, float | int):
+        min_image_score = min(min_image_score, float(limits.thresholds.min()))
+        flags_withheld = False
+    else:
+        flags_withheld = conf is not None or mode in _CURVE_MODES
+
+    candidate_filter = _create_candidate_filter(
+        recipe,
+        min_score=_tighten_min_score(recipe, limits.min_candidate_score, steps),
+        multi_label=uses_val_defaults or bool(recipe.input_config.multi_label),
+        view_weights=view_weights,
+        classes=classes,
     )
-    max_det = max_det or recipe.max_det or model_spec.max_det
-    has_one_conf = isinstance(conf, float | int)
     return Plan(
         candidate_filter=candidate_filter,
         view_weights=view_weights,
-        trust=trust,
         steps=steps,
         untuned_classes=untuned_classes,
+        trust=trust,
         classes=classes,
-        max_det=max_det,
-        min_image_score=min(recipe.image_conf or 0.0, min_threshold if has_one_conf else 1.0),
-        flags_withheld=not has_one_conf and (conf is not None or mode in (Mode.VAL, Mode.PREDICT_CURVE)),
-        score_thresholds=thresholds,
+        max_det=max_det or recipe.max_det or model_spec.max_det,
+        min_image_score=min_image_score,
+        flags_withheld=flags_withheld,
+        score_thresholds=limits.thresholds,
         clips_boxes=model_spec.clips_boxes,
     )
 
 
 def _create_class_map(recipe: RecipeConfig, names: tuple[str, ...] | None) -> ClassMap:
-    if recipe.names is None or names is None or recipe.names == names:
-        return ClassMap(recipe.names if names is None else names)
-    difference = f"it has {len(recipe.names)}, the model has {len(names)}"
-    for class_id, (expected, actual) in enumerate(zip(recipe.names, names, strict=False)):
+    """Return the classes that the model's `names` and the recipe agree on, or raise `PostoptError`."""
+    if names is None:
+        return ClassMap(recipe.names)
+    if recipe.names is None or recipe.names == names:
+        return ClassMap(names)
+    raise PostoptError(f"this recipe was tuned for other classes: {_describe_class_difference(recipe.names, names)}")
+
+
+def _describe_class_difference(recipe_names: Sequence[str], model_names: Sequence[str]) -> str:
+    for class_id, (expected, actual) in enumerate(zip(recipe_names, model_names, strict=False)):
         if expected != actual:
-            difference = f"its class {class_id} is '{expected}', the model's is '{actual}'"
-            break
-    raise PostoptError(f"this recipe was tuned for other classes: {difference}")
+            return f"its class {class_id} is '{expected}', the model's is '{actual}'"
+    return f"it has {len(recipe_names)}, the model has {len(model_names)}"
+
+
+def _get_predict_iou(recipe: RecipeConfig, model_spec: ModelSpec) -> float:
+    """Return the IoU threshold that `iou: auto` stands for in predict."""
+    if recipe.input_config.predict_iou is not None:
+        return recipe.input_config.predict_iou
+    # A tuned recipe keeps the value that it was measured with, whichever release of Ultralytics runs it.
+    return DEFAULT_IOU if recipe.is_tuned else model_spec.predict_iou
 
 
 def _normalize_weights(recipe: RecipeConfig) -> np.ndarray:
@@ -198,34 +213,100 @@ def _normalize_weights(recipe: RecipeConfig) -> np.ndarray:
 
 def _find_least_augmented_view(recipe: RecipeConfig) -> int:
     """Return the index of the view that is closest to Ultralytics' single forward pass."""
-    distances = [
-        (not view.weight, bool(view.model), len(view.model_dump(exclude_defaults=True, exclude={"weight"})))
-        for view in recipe.views
-    ]
+    distances = []
+    for view in recipe.views:
+        augmentations = view.model_dump(exclude_defaults=True, exclude={"weight"})
+        distances.append((not view.weight, bool(view.model), len(augmentations)))
     return distances.index(min(distances)) if distances else 0
 
 
 def _build_thresholds(recipe: RecipeConfig, class_map: ClassMap, untuned_ids: Sequence[int]) -> np.ndarray:
+    """Return the class table of the recipe's own confidence thresholds."""
     by_id = dict.fromkeys(untuned_ids, recipe.fallback.conf)
     by_id |= {class_map.get_id(key): threshold for key, threshold in recipe.class_conf.items()}
     return build_class_table(by_id, DEFAULT_CONF if recipe.conf is None else recipe.conf)
 
 
+def _compute_curve_limits(recipe: RecipeConfig, model_spec: ModelSpec) -> _ScoreLimits:
+    """Return the limits of a plan that outputs the whole precision-recall curve."""
+    floor = recipe.input_config.floor
+    min_score = model_spec.min_score if floor is None else floor
+    thresholds = np.array([min(min_score, model_spec.min_score)], np.float32)
+    return _ScoreLimits(min_candidate_score=min_score, min_output_score=0.0, thresholds=thresholds)
+
+
+def _compute_threshold_limits(
+    recipe: RecipeConfig, model_spec: ModelSpec, mode: Mode, thresholds: np.ndarray
+) -> _ScoreLimits:
+    """Return the limits of a plan that outputs the detections above the class table `thresholds`."""
+    floor = recipe.input_config.floor
+    min_threshold = float(thresholds.min())
+    min_score = min(model_spec.min_score, min_threshold) if floor is None else floor
+    min_output_score = 0.0 if mode is Mode.INSPECT else min_threshold
+    if recipe.trust:
+        min_output_score = min(min_output_score, MAX_UNRAISED_SCORE)
+    return _ScoreLimits(min_candidate_score=min_score, min_output_score=min_output_score, thresholds=thresholds)
+
+
 def _compile_steps(steps: Sequence[Step], context: CompileContext, min_output_score: float) -> tuple[PlanStep, ...]:
-    """Give each step the score up to which its input cannot affect the output; None where that does not increase."""
-    min_scores = [min_output_score]
+    """Compile each step, with the score up to which its input cannot affect any output above `min_output_score`.
+
+    That score is None for a step where it is no higher than for the step before.
+    """
+    min_input_scores: list[float] = []
+    score = min_output_score
     for step in reversed(steps):
-        min_scores.insert(0, step.get_min_input_score(min_scores[0]))
-    return tuple(
-        PlanStep(step, step.compile(context), score if score > previous else None)
-        for step, previous, score in zip(steps, [0.0, *min_scores], min_scores, strict=False)
+        score = step.get_min_input_score(score)
+        min_input_scores.insert(0, score)
+
+    plan_steps = []
+    previous_score = 0.0
+    for step, score in zip(steps, min_input_scores, strict=True):
+        plan_steps.append(PlanStep(step, step.compile(context), score if score > previous_score else None))
+        previous_score = score
+    return tuple(plan_steps)
+
+
+def _compile_untuned_classes(
+    recipe: RecipeConfig, class_ids: tuple[int, ...], context: CompileContext, min_output_score: float
+) -> UntunedClasses:
+    steps = recipe.fallback.steps
+    return UntunedClasses(
+        class_ids=class_ids,
+        view_index=_find_least_augmented_view(recipe),
+        steps=_compile_steps(steps, context, min_output_score),
+        key=repr((steps, context.default_iou, min_output_score, context.view_weights.tolist())),
     )
 
 
-def _raise_min_score(recipe: RecipeConfig, min_score: float, steps: Sequence[PlanStep]) -> float:
-    """Return `min_score`, raised to the first step's minimum input score where that changes no output."""
-    first = steps[0].min_input_score if steps else None
+def _tighten_min_score(recipe: RecipeConfig, min_score: float, steps: Sequence[PlanStep]) -> float:
+    """Return `min_score`, increased to the first step's minimum input score where that changes no output."""
+    min_input_score = steps[0].min_input_score if steps else None
     reads_whole_image = recipe.trust or (recipe.image_conf and len(recipe.views) > 1)
-    if first is None or reads_whole_image or any(step.reads_candidates for step in recipe.steps):
+    if min_input_score is None or reads_whole_image or any(step.reads_candidates for step in recipe.steps):
         return min_score
-    return max(min_score, min(first, MIN_MERGED_SCORE) if any(view.tile for view in recipe.views) else first)
+    if any(view.tile for view in recipe.views):
+        min_input_score = min(min_input_score, MIN_MERGED_SCORE)
+    return max(min_score, min_input_score)
+
+
+def _create_candidate_filter(
+    recipe: RecipeConfig,
+    *,
+    min_score: float,
+    multi_label: bool,
+    view_weights: np.ndarray,
+    classes: tuple[int, ...] | None,
+) -> CandidateFilter:
+    config = recipe.input_config
+    # A step that compares boxes with the candidates is class-agnostic only if these are one class too.
+    merges_classes = config.single_cls or any(step.is_agnostic and step.reads_candidates for step in recipe.steps)
+    is_agnostic = merges_classes or any(step.is_agnostic for step in recipe.steps)
+    return CandidateFilter(
+        min_score=min_score,
+        multi_label=multi_label,
+        excluded_views=tuple(np.flatnonzero(view_weights == 0).tolist()),
+        classes=classes if is_agnostic else None,
+        merges_classes=merges_classes,
+        max_count=config.max_candidates,
+    )

@@ -36,7 +36,7 @@ class ClassMap:
         raise create_unknown_name_error("class", key, self.names)
 
     def get_key(self, class_id: int) -> str:
-        """Return the inverse of `get_id`: the class's name, or its id if the name is ambiguous."""
+        """Return the key that refers to a class in a recipe: its name, or its id if the name is ambiguous."""
         name = None if self.names is None else self.names[class_id]
         if name is not None and name != "default" and len(self._ids_by_name[name]) == 1:
             return name

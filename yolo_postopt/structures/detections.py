@@ -41,7 +41,8 @@ class Detections:
         return len(self.boxes)
 
     def __repr__(self) -> str:
-        return f"Detections({', '.join(f'{name}={field!r}' for name, field in self.fields.items())})"
+        arguments = ", ".join(f"{name}={field!r}" for name, field in self.fields.items())
+        return f"Detections({arguments})"
 
     @property
     def fields(self) -> dict[str, np.ndarray]:
@@ -73,16 +74,19 @@ class Detections:
 
     def take(self, rows: np.ndarray, offsets: np.ndarray) -> "Detections":
         """Return these `rows` as a batch with the given `offsets`."""
-        result = Detections(offsets)
-        result.__dict__ = fields = self.__dict__.copy()
+        fields = self.__dict__.copy()
         for name, field in fields.items():
             fields[name] = field.take(rows, 0)
+        result = Detections(offsets)
+        result.__dict__ = fields
         return result
 
     def filter(self, mask: np.ndarray) -> "Detections":
         """Return the rows where the boolean `mask` is true; the same object if that is all of them."""
         rows = mask.nonzero()[0]
-        return self if len(rows) == len(mask) else self.take(rows, rows.searchsorted(self.offsets))
+        if len(rows) == len(mask):
+            return self
+        return self.take(rows, rows.searchsorted(self.offsets))
 
     def filter_by_score(self, min_score: float) -> "Detections":
         """Return the boxes whose score is strictly greater than `min_score`."""
@@ -92,7 +96,8 @@ class Detections:
         """Return the `max_count` highest-scoring boxes of each image."""
         if len(self) <= max_count:
             return self
-        return self.filter(np.arange(len(self)) - self.offsets[self.get_image_indices()] < max_count)
+        ranks = np.arange(len(self)) - self.offsets[self.get_image_indices()]
+        return self.filter(ranks < max_count)
 
     def select_image(self, image: int) -> "Detections":
         """Return the boxes of one image as a batch of one."""
@@ -110,10 +115,14 @@ class Detections:
         """Clip boxes and keypoints to `(image_count, 2)` widths and heights. Oriented boxes are not clipped."""
         if self.is_rotated:
             return self
-        bounds = (image_sizes if len(image_sizes) == 1 else image_sizes.take(self.get_image_indices(), 0))[:, None]
-        result = self.replace(boxes=np.minimum(np.maximum(self.boxes.reshape(-1, 2, 2), 0), bounds).reshape(-1, 4))
+        if len(image_sizes) != 1:
+            image_sizes = image_sizes.take(self.get_image_indices(), 0)
+        bounds = image_sizes[:, None]
+        corners = np.minimum(np.maximum(self.boxes.reshape(-1, 2, 2), 0), bounds)
+        result = self.replace(boxes=corners.reshape(-1, 4))
         if self.keypoints is not None:
-            result.keypoints = np.concatenate([self.keypoints[..., :2].clip(0, bounds), self.keypoints[..., 2:]], 2)
+            points = self.keypoints[..., :2].clip(0, bounds)
+            result.keypoints = np.concatenate([points, self.keypoints[..., 2:]], 2)
         return result
 
     @staticmethod
@@ -137,4 +146,6 @@ def select_spans(offsets: np.ndarray, span_indices: np.ndarray) -> tuple[np.ndar
     """Return the rows of the selected spans of a flat array, and their new offsets."""
     counts = offsets[span_indices + 1] - offsets[span_indices]
     new_offsets = compute_offsets(counts)
-    return np.arange(new_offsets[-1]) + (offsets[span_indices] - new_offsets[:-1]).repeat(counts), new_offsets
+    shifts = offsets[span_indices] - new_offsets[:-1]
+    rows = np.arange(new_offsets[-1]) + shifts.repeat(counts)
+    return rows, new_offsets

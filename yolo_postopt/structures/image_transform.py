@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,17 +13,26 @@ from yolo_postopt.utils.jit import kernel
 PADDING_VALUE = 114  # as in Ultralytics
 
 
+class _AxisTransform(NamedTuple):
+    """One coordinate in the image, as `gain` times the coordinate on `input_axis` of the input, plus `offset`."""
+
+    input_axis: int
+    gain: float
+    offset: float
+
+
 @kernel
 def _transform_sides(boxes: np.ndarray, side_transforms: np.ndarray) -> np.ndarray:
+    """Map `xyxy` boxes. `side_transforms` has a row per side of the result: the column to read, a gain, an offset."""
     result = np.empty(boxes.shape, np.float32)
     for row in range(len(boxes)):
         for side in range(4):
-            source_side = int(side_transforms[side, 0])
-            result[row, side] = boxes[row, source_side] * side_transforms[side, 1] + side_transforms[side, 2]
+            column = int(side_transforms[side, 0])
+            result[row, side] = boxes[row, column] * side_transforms[side, 1] + side_transforms[side, 2]
     return result
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ImageTransform:
     """Crop, flip, rotate counterclockwise, resize and pad, in that order.
 
@@ -53,7 +63,8 @@ class ImageTransform:
         pixels = np.rot90(pixels, self.quarter_turns)
         if pixels.shape[1::-1] != self.resized_size:
             pixels = self._resize(pixels)
-        (width, height), (left, top) = self.resized_size, self.padding
+        width, height = self.resized_size
+        left, top = self.padding
         result = np.full((*self.input_shape, image.shape[2]), PADDING_VALUE, pixels.dtype)
         result[top : top + height, left : left + width] = pixels.reshape(height, width, -1)
         return result
@@ -73,25 +84,33 @@ class ImageTransform:
         """The `xyxy` region of the original image that the input shows."""
         return self.crop
 
-    def _list_axis_transforms(self) -> list[tuple[int, float, float]]:
-        """Return for the image's x and y the axis of the input that it is computed from, a gain and an offset."""
+    def _list_axis_transforms(self) -> list[_AxisTransform]:
+        """Return the transforms from the input to the image's x and y."""
         transforms = []
-        for axis, flip, reversing_turns in ((0, "lr", (1, 2)), (1, "ud", (2, 3))):
-            input_axis, low, high = (axis + self.quarter_turns) % 2, self.crop[axis], self.crop[axis + 2]
-            sign = (-1) ** ((self.flip == flip) + (self.quarter_turns in reversing_turns))
-            gain = (high - low) / self.resized_size[input_axis] * sign
+        for axis, reversing_flip, reversing_turns in ((0, "lr", (1, 2)), (1, "ud", (2, 3))):
+            input_axis = (axis + self.quarter_turns) % 2
+            low = self.crop[axis]
+            high = self.crop[axis + 2]
+            gain = (high - low) / self.resized_size[input_axis]
+            if self.flip == reversing_flip:
+                gain = -gain
+            if self.quarter_turns in reversing_turns:
+                gain = -gain
             input_center = self.padding[input_axis] + self.resized_size[input_axis] / 2
-            transforms.append((input_axis, gain, (low + high) / 2 - gain * input_center))
+            offset = (low + high) / 2 - gain * input_center
+            transforms.append(_AxisTransform(input_axis, gain, offset))
         return transforms
 
     @cached_property
     def _side_transforms(self) -> np.ndarray:
-        """`_list_axis_transforms` for the four sides of an `xyxy` box."""
-        return np.array([
-            (input_axis + 2 * ((gain > 0) == is_far_side), gain, offset)
-            for is_far_side in (False, True)
-            for input_axis, gain, offset in self._list_axis_transforms()
-        ])  # fmt: skip
+        """For each side of an `xyxy` box in the image: the side of the box in the input, a gain and an offset."""
+        rows = []
+        for is_far_side in (False, True):
+            for input_axis, gain, offset in self._list_axis_transforms():
+                reads_far_side = (gain > 0) == is_far_side  # a negative gain swaps the two sides of an axis
+                input_side = input_axis + 2 if reads_far_side else input_axis
+                rows.append((input_side, gain, offset))
+        return np.array(rows)
 
     @cached_property
     def _inverse_side_transforms(self) -> np.ndarray:
@@ -100,7 +119,7 @@ class ImageTransform:
     @cached_property
     def to_image_matrix(self) -> np.ndarray:
         """The 3x3 affine matrix from input coordinates to image coordinates."""
-        rows = ((gain * (1 - axis), gain * axis, offset) for axis, gain, offset in self._list_axis_transforms())
+        rows = [(gain * (1 - axis), gain * axis, offset) for axis, gain, offset in self._list_axis_transforms()]
         return np.array([*rows, (0, 0, 1)])
 
     @cached_property
@@ -138,7 +157,10 @@ class ImageTransform:
 
 @dataclass(frozen=True, kw_only=True)
 class CanvasTransform(ImageTransform):
-    """`to_canvas`, followed by the flip, rotation, resizing and padding of its whole result, as an export does them."""
+    """A transform in two stages, which gives the same pixels as an exported graph.
+
+    `to_canvas` fits the image to the canvas. The inherited attributes then flip, rotate, resize and pad the canvas.
+    """
 
     to_canvas: ImageTransform
 
@@ -146,17 +168,19 @@ class CanvasTransform(ImageTransform):
         return super().apply(self.to_canvas.apply(image))
 
     def _resize(self, pixels: np.ndarray) -> np.ndarray:
-        """OpenCV interpolates 8-bit pixels in fixed point and rounds them, which no graph reproduces."""
+        # OpenCV interpolates 8-bit pixels in fixed point and rounds them, which no graph reproduces.
         return super()._resize(pixels.astype(np.float32))
 
     @property
     def image_region(self) -> tuple[int, int, int, int]:
         return self.to_canvas.crop
 
-    def _list_axis_transforms(self) -> list[tuple[int, float, float]]:
-        pairs = zip(self.to_canvas._list_axis_transforms(), super()._list_axis_transforms(), strict=True)
+    def _list_axis_transforms(self) -> list[_AxisTransform]:
+        canvas_to_image = self.to_canvas._list_axis_transforms()
+        input_to_canvas = super()._list_axis_transforms()
         return [
-            (axis, gain * inner_gain, gain * inner + offset) for (_, gain, offset), (axis, inner_gain, inner) in pairs
+            _AxisTransform(inner.input_axis, outer.gain * inner.gain, outer.gain * inner.offset + outer.offset)
+            for outer, inner in zip(canvas_to_image, input_to_canvas, strict=True)
         ]
 
 
@@ -169,16 +193,30 @@ def create_letterbox(
     crop: tuple[int, int, int, int], spec: InputSpec, pad: int = 0, flip: str | None = None, quarter_turns: int = 0
 ) -> ImageTransform:
     """Fit `crop` to the input as Ultralytics' predictor fits a single image, then add `pad` pixels on every side."""
-    width, height = crop[2] - crop[0], crop[3] - crop[1]
+    width = crop[2] - crop[0]
+    height = crop[3] - crop[1]
     if quarter_turns % 2:
         width, height = height, width
     if spec.resize_mode == "stretch":
         height, width = spec.imgsz
     else:
         gain = min(spec.imgsz[0] / height, spec.imgsz[1] / width)
-        width, height = max(round(width * gain), 1), max(round(height * gain), 1)
-    shape = spec.imgsz if spec.is_fixed else (_round_up(height, spec.stride), _round_up(width, spec.stride))
+        width = max(round(width * gain), 1)
+        height = max(round(height * gain), 1)
+
+    if spec.is_fixed:
+        input_height, input_width = spec.imgsz
+    else:
+        input_height = _round_up(height, spec.stride)
+        input_width = _round_up(width, spec.stride)
     border = _round_up(2 * pad, spec.stride)
-    input_shape = shape[0] + border, shape[1] + border
-    padding = (input_shape[1] - width) // 2, (input_shape[0] - height) // 2
-    return ImageTransform(crop, (width, height), padding, input_shape, flip, quarter_turns)
+    input_height += border
+    input_width += border
+    return ImageTransform(
+        crop=crop,
+        resized_size=(width, height),
+        padding=((input_width - width) // 2, (input_height - height) // 2),
+        input_shape=(input_height, input_width),
+        flip=flip,
+        quarter_turns=quarter_turns,
+    )

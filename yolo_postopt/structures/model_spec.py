@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -31,6 +31,7 @@ class ModelSpec:
     """
 
     names: tuple[str, ...] | None = None
+    _: KW_ONLY
     min_score: float = DEFAULT_MIN_SCORE
     max_det: int = DEFAULT_MAX_DET
     predict_iou: float = DEFAULT_IOU
@@ -57,9 +58,13 @@ class InputSpec:
 
 
 class SizeFrame(NamedTuple):
-    """Box sizes are measured in an input of `height` by `width` pixels, as fractions of `reference` pixels.
+    """The coordinate frame in which the sizes of boxes are measured.
 
-    With a `reference` of 0, they are fractions of the original image's sides, which an export does not know.
+    Attributes:
+        height: The height of the input in which a box is measured, in pixels.
+        width: The width of that input.
+        reference: The recipe's `input.size_reference`: the length in pixels that counts as a size of 1. With 0, sizes
+            are fractions of the original image's sides, which an export does not know.
     """
 
     height: int = 0

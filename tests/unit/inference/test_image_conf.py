@@ -57,7 +57,9 @@ def test_withheld_boxes_count_for_map_only():
 @pytest.mark.parametrize(("weight", "expected"), [(1, 0), (2, 2)])
 def test_views_are_averaged_by_weight(weight, expected):
     candidates = CAPTURE.candidates.select_images(np.array([0]))
-    candidates.detections.scores[:], candidates.detections.view_index[:], candidates.view_count = (0.3, 0.18), (0, 1), 2
+    candidates.detections.scores[:] = (0.3, 0.18)
+    candidates.detections.view_index[:] = (0, 1)
+    candidates.view_count = 2
     plan = CAPTURE.compile(RECIPE.replace(views=[{"weight": weight}, {}]), Mode.PREDICT)
     assert len(run_plan(plan, candidates)) == expected
 
@@ -67,7 +69,8 @@ def test_tracker_receives_withheld_boxes_under_their_threshold():
     plan = compile_recipe(RECIPE, CAPTURE.model_spec, Mode.PREDICT, conf=tuple(scale.min_scores.tolist()))
     detections = run_plan(plan, CAPTURE.candidates)
     assert detections.is_withheld.tolist() == [False, False, True, True]
-    image, received_scores = np.zeros((1, 1, 3)), []
+    image = np.zeros((1, 1, 3))
+    received_scores = []
     tracker = SimpleNamespace(update=lambda boxes, image: received_scores.extend(boxes.conf) or [])
     scale.withheld_images = {id(image)}
     with scale.wrap_trackers([tracker]):

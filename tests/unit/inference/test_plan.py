@@ -29,7 +29,8 @@ AUTO_NMS = [{"nms": {"iou": "auto"}}]
     ids=str,
 )
 def test_compile_recipe_resolves_auto_iou_by_mode(fields, val_iou, predict_iou):
-    recipe, model_spec = Recipe(**{"steps": AUTO_NMS} | fields), ModelSpec(("a",), predict_iou=0.5)
+    recipe = Recipe(**{"steps": AUTO_NMS} | fields)
+    model_spec = ModelSpec(("a",), predict_iou=0.5)
     for mode, expected in ((Mode.VAL, val_iou), (Mode.PREDICT, predict_iou)):
         assert compile_recipe(recipe, model_spec, mode).steps[0].compiled == pytest.approx([expected])
 
@@ -51,11 +52,11 @@ def test_run_plan_suppresses_at_predict_iou(fields, predict_iou):
 )
 def test_run_plan_output_is_unchanged_by_dropping_low_scores_early(seed, names, count):
     rescore_parameters = {"coefficients": {"bias": 2, "score": 0.7, "support_50": 0.5, "shadow": -3}, "max_lift": 4}
-    options = {
+    parameters = {
         "rescore": rescore_parameters,
-        "inter_class_nms": {"iou": 0.4, "priority": [1] * (seed % 2), "priority_floor": 0},
+        "inter_class_nms": {"iou": 0.4, "priority": [1] if seed % 2 else [], "priority_floor": 0},
     }
-    recipe = Recipe(steps=[{name: options.get(name)} for name in names[:count]], conf=0.3)
+    recipe = Recipe(steps=[{name: parameters.get(name)} for name in names[:count]], conf=0.3)
     candidates = create_candidates(seed)
     actual = run_recipe(recipe, candidates, Mode.PREDICT)
     expected = run_recipe(recipe, candidates, Mode.VAL).filter_by_score(0.3)

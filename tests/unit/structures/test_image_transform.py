@@ -22,11 +22,13 @@ def test_map_boxes_to_image_inverts_any_view_within_half_a_pixel(shape, scale, f
     view = View(scale=scale, flip=flip, rotate=rotate, pad=pad, tile=tile)
     transform = create_transforms(view, shape, scale_input_spec(view, InputSpec((448, 448))))[-1]
     sides = np.subtract(transform.crop[2:], transform.crop[:2])
-    x1, y1, x2, y2 = box = (transform.crop + np.multiply(insets, [*sides, *-sides])).astype(int)
+    box = (transform.crop + np.multiply(insets, [*sides, *-sides])).astype(int)
+    x1, y1, x2, y2 = box
     image = np.zeros((*shape, 3), np.uint8)
     image[y1:y2, x1:x2, 0] = 255
     pixels = transform.apply(image).astype(float)
-    coverage, edges = (pixels[..., 0] - pixels[..., 1]) / 255, []
+    coverage = (pixels[..., 0] - pixels[..., 1]) / 255
+    edges = []
     for profile in (coverage.max(axis=0), coverage.max(axis=1)):
         center = np.average(np.arange(len(profile)) + 0.5, weights=profile)
         edges.append([center - profile.sum() / 2, center + profile.sum() / 2])
