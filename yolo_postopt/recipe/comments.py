@@ -31,9 +31,17 @@ def format_with_comments(recipe: Mapping[str, Any], step_summaries: Sequence[str
     comments = _KEY_COMMENTS if is_deployable else _KEY_COMMENTS | {"version": _INFEASIBLE_HEADER}
     sections = []
     for key, value in recipe.items():
-        text = format_yaml({key: value})
-        if key == "steps" and value:
-            entries = (format_yaml({key: [step]}).removeprefix("steps:\n") for step in value)
-            text = "steps:\n" + "".join(map("  # {}\n{}".format, step_summaries, entries))
+        has_steps = key == "steps" and value
+        text = _format_steps(value, step_summaries) if has_steps else format_yaml({key: value})
         sections.append(f"# {comments[key]}\n{text}")
     return "\n".join(sections)
+
+
+def _format_steps(steps: Sequence[Any], summaries: Sequence[str]) -> str:
+    """Return the YAML of the key `steps`, with each step's summary as a comment above it."""
+    header = "steps:\n"
+    entries = []
+    for step, summary in zip(steps, summaries, strict=True):
+        entry = format_yaml({"steps": [step]}).removeprefix(header)
+        entries.append(f"  # {summary}\n{entry}")
+    return header + "".join(entries)

@@ -12,7 +12,7 @@ DEFAULT_MATCH_IOU = 0.5
 _OBJECTIVE_KEYS = {"objective", "beta", "miss_cost", "false_alarm_cost", "min_recall", "min_precision", "level"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CountingRules:
     """The options of a study that determine what is counted.
 
@@ -30,7 +30,7 @@ class CountingRules:
 
     @classmethod
     def from_recipes(cls, recipes: Sequence[RecipeConfig], match_iou: float | None = None, classes: Any = None) -> Self:
-        """Return the rules that the tuned `recipes` share, with the caller's `match_iou` and `classes` in their place.
+        """Return the rules that the tuned `recipes` share. `match_iou` and `classes` override theirs, unless None.
 
         Recipes with different objectives have no `objective_options`.
 
@@ -52,11 +52,16 @@ class CountingRules:
 
     def to_arguments(self) -> dict[str, Any]:
         """Return the arguments of Ultralytics that select and merge the classes."""
-        arguments = {} if self.classes is None else {"classes": self.classes}
-        return arguments | ({"single_cls": True} if self.single_cls else {})
+        arguments = {}
+        if self.classes is not None:
+            arguments["classes"] = self.classes
+        if self.single_cls:
+            arguments["single_cls"] = True
+        return arguments
 
 
 def _get_shared_value(name: str, values: Sequence[Any]) -> Any:
+    """Return the value that all recipes have for the option `name`, or raise `PostoptError` if they differ."""
     for value in values:
         if value != values[0]:
             raise PostoptError(

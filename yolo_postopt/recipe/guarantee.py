@@ -1,4 +1,8 @@
-"""What a recipe's constraints mean where it is deployed: an unmet one stops it, and an override voids a met one."""
+"""Checks of a recipe's guarantee at deployment.
+
+A recipe whose study could not meet its constraints is rejected. One whose study met them gets a warning if an edit or
+an argument voids that guarantee.
+"""
 
 import logging
 from collections.abc import Mapping
@@ -32,11 +36,13 @@ def warn_about_void_guarantee(recipe: RecipeConfig, explicit: Mapping[str, Any])
     changes = []
     if explicit.get("conf") is not None:
         changes.append("conf=")
-    if (explicit.get("max_det") or np.inf) < (recipe.max_det or DEFAULT_MAX_DET):
+    max_det = explicit.get("max_det")
+    if max_det and max_det < (recipe.max_det or DEFAULT_MAX_DET):
         changes.append("max_det=")
     if explicit.get("classes") is not None:
         selected_ids = set(np.atleast_1d(explicit["classes"]).tolist())
-        if selected_ids != set(origin.classes or range(len(recipe.names or ()))):
+        guaranteed_ids = set(origin.classes or range(len(recipe.names or ())))
+        if selected_ids != guaranteed_ids:
             changes.append("classes=")
     _warn_once(recipe, tuple(changes))
 

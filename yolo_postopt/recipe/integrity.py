@@ -12,14 +12,16 @@ from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import compute_fingerprint
 from yolo_postopt.utils.validation import normalize_name
 
-CHECKSUM_KEY, END_KEY = "checksum", "end"
+CHECKSUM_KEY = "checksum"
+END_KEY = "end"
 TRUNCATION_MESSAGE = "this tuned recipe is incomplete: the end of its file is missing. Copy the file again"
 _DIGEST_LENGTH = 16
 
 
 def compute_digest(values: Any) -> str:
     """Return the digest of JSON values. Its prefix keeps a YAML reader from taking it for a number."""
-    return "sha256-" + compute_fingerprint([json.dumps(values, sort_keys=True).encode()])[:_DIGEST_LENGTH]
+    content = json.dumps(values, sort_keys=True).encode()
+    return "sha256-" + compute_fingerprint([content])[:_DIGEST_LENGTH]
 
 
 def add_integrity_keys(values: Mapping[str, Any], checksum: str) -> dict[str, Any]:
@@ -28,11 +30,16 @@ def add_integrity_keys(values: Mapping[str, Any], checksum: str) -> dict[str, An
 
 
 def split_integrity_keys(values: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:
-    """Return a serialized recipe without those keys, and its checksum. Raise `PostoptError` if it is truncated."""
+    """Return a serialized recipe without the keys `checksum` and `end`, and its checksum if it has one.
+
+    Raises:
+        PostoptError: If it has a checksum but no `end`, which shows that its file is truncated.
+    """
     markers = {normalize_name(key): value for key, value in values.items() if _is_integrity_key(key)}
     if CHECKSUM_KEY in markers and normalize_name(markers.get(END_KEY)) != "true":
         raise PostoptError(f"{TRUNCATION_MESSAGE}; its last line is '{END_KEY}: true'")
-    return {key: value for key, value in values.items() if not _is_integrity_key(key)}, markers.get(CHECKSUM_KEY)
+    other_values = {key: value for key, value in values.items() if not _is_integrity_key(key)}
+    return other_values, markers.get(CHECKSUM_KEY)
 
 
 def validate_checksum(stored: str, actual: str) -> None:

@@ -15,7 +15,14 @@ _Rate = tuple[Fraction, _NonNegative]  # a proportion and its effective sample s
 
 
 class ClassExpectation(StrictModel):
-    """A class's out-of-fold metrics. `groups` is its recall's `min_sample_size`; `f1_gain` is over stock NMS."""
+    """The out-of-fold metrics of one class.
+
+    Attributes:
+        groups: The `min_sample_size` of its recall.
+        recall: Its recall and the effective sample size.
+        precision: Its precision and the effective sample size.
+        f1_gain: Its gain in F1 over Ultralytics' NMS, and the standard error.
+    """
 
     groups: Positive
     recall: _Rate
@@ -24,14 +31,16 @@ class ClassExpectation(StrictModel):
 
 
 class Origin(StrictModel):
-    """The keys from `objective` to `classes` are the study's options.
+    """The record of the study that tuned a recipe. The keys from `objective` to `classes` are the study's options.
 
     Attributes:
-        weights, data: The fingerprints of the model's weights and of the tuning split.
+        weights: The fingerprint of the model's weights.
+        data: The fingerprint of the tuning split.
         certified: With a guarantee, the `compute_behavior_digest` of the recipe that it holds for.
         stock_conf: With constraints, the class table of thresholds that were solved for Ultralytics' NMS.
         expected: By metric, the out-of-fold value and its standard error.
-        expected_classes: By class key.
+        expected_classes: By class key, the out-of-fold metrics of the class.
+        output: Label-free statistics of the recipe's output on the tuning images.
     """
 
     weights: Name | None = None

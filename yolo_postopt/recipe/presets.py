@@ -21,10 +21,13 @@ def list_presets() -> dict[str, Path]:
 
 def locate_recipe(source: PathLike) -> Path:
     """Return the file for a preset's name, a path, or an MLflow URI."""
-    if download := find_downloader(source):
+    download = find_downloader(source)
+    if download:
         return Path(download(os.fspath(source)))
-    if isinstance(source, str) and (preset := list_presets().get(normalize_name(source).replace("_", "-"))):
-        return preset
+    if isinstance(source, str):
+        preset_name = normalize_name(source).replace("_", "-")
+        if preset_name in list_presets():
+            return list_presets()[preset_name]
     path = Path(source).expanduser()
     if path.is_file():
         return path

@@ -8,7 +8,7 @@ from yolo_postopt.structures.class_map import MAX_CLASS_NAMES
 from yolo_postopt.utils.validation import Name, StrictModel
 
 _MAX_MAGNITUDE = 1e9  # keeps the squares of the test finite
-# Of a per-image value: its mean, its standard deviation, and the effective number of independent images.
+# The mean of a per-image value, its standard deviation, and the effective number of independent images.
 Moments = tuple[
     Annotated[float, Field(ge=-_MAX_MAGNITUDE, le=_MAX_MAGNITUDE)],
     Annotated[float, Field(ge=0, le=_MAX_MAGNITUDE)],
@@ -17,7 +17,13 @@ Moments = tuple[
 
 
 class ReferenceStatistics(StrictModel):
-    """`overall` is by metric, and `classes` by class key and metric. A metric that `check` does not know is ignored."""
+    """The moments of per-image metrics on the tuning images. A metric that `check` does not know is ignored.
+
+    Attributes:
+        images: The number of images.
+        overall: The moments by metric.
+        classes: The moments by class key and metric.
+    """
 
     images: Annotated[int, Field(ge=1)]
     overall: dict[str, Moments]

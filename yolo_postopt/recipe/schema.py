@@ -66,7 +66,7 @@ class RecipeConfig(StrictModel):
 
     @classmethod
     def validate_keys(cls, values: Any) -> None:
-        """Check the version first, because a later format has keys that this release does not know."""
+        """Validate the version and then the keys, because a later format has keys that this release does not know."""
         for key, value in values.items():
             if normalize_name(key) == "version" and str(value).isdecimal():
                 _validate_version(int(value))
@@ -74,7 +74,7 @@ class RecipeConfig(StrictModel):
 
     @classmethod
     def load(cls, source: Self | PathLike) -> Self:
-        """Load the data of a recipe, as `Recipe.load` describes."""
+        """Load a recipe from a preset's name, a path or an MLflow URI. An instance of `cls` is returned unchanged."""
         if isinstance(source, cls):
             return source
         if not isinstance(source, str | os.PathLike):
@@ -87,7 +87,10 @@ class RecipeConfig(StrictModel):
     @classmethod
     @lru_cache(maxsize=32)
     def _parse(cls, content: bytes, path: Path) -> Self:
-        """Cached by content, because predict loads its recipe for every frame and must see an edit immediately."""
+        """Return the recipe in the file `content`, with the paths of ensemble members made absolute.
+
+        The cache is keyed by content, because predict loads its recipe for every frame and must see an edit at once.
+        """
         values = parse_yaml(content, path)
         try:
             recipe = cls.model_validate(values)
@@ -95,7 +98,8 @@ class RecipeConfig(StrictModel):
             raise PostoptError(f"{path}: {format_validation_error(error)}") from None
         # A file of release 0.2.0 has no checksum, but its last keys are always `names` and `origin`.
         has_last_keys = recipe.is_tuned or recipe.origin or integrity.END_KEY in values
-        if recipe._has_study_input and TITLE.encode() in content.partition(b"\n")[0] and not has_last_keys:
+        has_title = TITLE.encode() in content.partition(b"\n")[0]
+        if recipe._has_study_input and has_title and not has_last_keys:
             raise PostoptError(f"{path}: {integrity.TRUNCATION_MESSAGE}")
         return recipe.map_model_paths(lambda model_path: os.path.normpath(path.resolve().parent / model_path))
 
@@ -110,7 +114,8 @@ class RecipeConfig(StrictModel):
         """
         path = Path(path)
         text = self.map_model_paths(lambda model_path: _make_relative(model_path, path.resolve().parent)).to_yaml()
-        if (size := len(text.encode())) > MAX_YAML_BYTES:
+        size = len(text.encode())
+        if size > MAX_YAML_BYTES:
             raise PostoptError(f"{path}: the recipe has {size:,} bytes, above the limit of {MAX_YAML_BYTES:,}")
         write_atomically(path, text)
 
@@ -130,11 +135,14 @@ class RecipeConfig(StrictModel):
         return format_with_comments(values, [step.summary for step in self.steps], is_deployable=self.is_deployable)
 
     def _compute_checksum(self) -> str:
-        steps = (
-            step.model_dump(mode="json", include=set(step.fitted_fields), exclude_defaults=True) for step in self.steps
-        )
-        trust = self.trust and self.trust.model_dump(mode="json", exclude_defaults=True)
-        return integrity.compute_digest([list(filter(None, steps)), trust])
+        """Return the digest of what a study has fitted: the `fitted_fields` of the steps, and `trust`."""
+        fitted_steps = []
+        for step in self.steps:
+            fitted_values = step.model_dump(mode="json", include=set(step.fitted_fields), exclude_defaults=True)
+            if fitted_values:
+                fitted_steps.append(fitted_values)
+        trust = self.trust.model_dump(mode="json", exclude_defaults=True) if self.trust else None
+        return integrity.compute_digest([fitted_steps, trust])
 
     def compute_behavior_digest(self) -> str:
         """Return a digest of all keys that affect the boxes. Ensemble members count by their file names."""
@@ -160,7 +168,10 @@ class RecipeConfig(StrictModel):
         """Return a copy in which `conf`, unless it is None, replaces all thresholds and limits `image_conf`."""
         if conf is None:
             return self
-        return self.replace(conf=conf, class_conf={}, image_conf=self.image_conf and min(self.image_conf, conf))
+        image_conf = self.image_conf
+        if image_conf:
+            image_conf = min(image_conf, conf)
+        return self.replace(conf=conf, class_conf={}, image_conf=image_conf)
 
     def map_model_paths(self, convert: Callable[[str], str]) -> Self:
         """Return a copy with `convert` applied to the path of each ensemble member."""
@@ -169,12 +180,13 @@ class RecipeConfig(StrictModel):
 
     def resolve_views(self) -> tuple[View, ...]:
         """Return at least one view, with `input.pad` in each that has no `pad` of its own."""
-        pad = self.input_config.pad
-        views = (
-            view.model_copy(update={"pad": pad}) if view.pad is None and pad else view
-            for view in self.views or (View(),)
-        )
-        return tuple(views if self.input_config.rect else map(CanvasView.from_view, views))
+        config = self.input_config
+        views = []
+        for view in self.views or (View(),):
+            if view.pad is None and config.pad:
+                view = view.model_copy(update={"pad": config.pad})
+            views.append(view if config.rect else CanvasView.from_view(view))
+        return tuple(views)
 
     @property
     def input_config(self) -> InputConfig:
@@ -193,6 +205,7 @@ class RecipeConfig(StrictModel):
 
     @property
     def _has_study_input(self) -> bool:
+        """Whether `input` has all the keys that a study records about its model."""
         config = self.input_config
         return None not in (config.channels, config.nms_free, config.size_reference)
 
@@ -214,7 +227,11 @@ class RecipeConfig(StrictModel):
     @property
     def fallback(self) -> Fallback:
         """The steps and the threshold of `untuned_classes`."""
-        return next(filter(None, (step.get_fallback() for step in self.steps)), _ULTRALYTICS_FALLBACK)
+        for step in self.steps:
+            fallback = step.get_fallback()
+            if fallback:
+                return fallback
+        return _ULTRALYTICS_FALLBACK
 
     @property
     def has_pretrained_step(self) -> bool:
@@ -223,8 +240,10 @@ class RecipeConfig(StrictModel):
 
     def find_size_dependent_part(self) -> str | None:
         """Return the first part whose output depends on `Candidates.image_sizes`, as the subject of a sentence."""
-        step_names = (f"the step {step.name}" for step in self.steps if step.needs_image_size)
-        return next(step_names, "the key 'trust'" if self.trust else None)
+        for step in self.steps:
+            if step.needs_image_size:
+                return f"the step {step.name}"
+        return "the key 'trust'" if self.trust else None
 
     @property
     def has_thresholds(self) -> bool:

@@ -15,18 +15,24 @@ _ClassFractions = Annotated[dict[Name, Fraction], Field(max_length=MAX_CLASS_NAM
 
 
 class Curve(StrictModel):
-    """`values` are at `start` and then at steps of `KNOT_STEP`. Beyond them, the curve is 0."""
+    """A piecewise linear function with `values` at `start` and then at intervals of `KNOT_STEP`. It is 0 elsewhere."""
 
     start: Annotated[float, Field(ge=KNOTS[0], le=KNOTS[-1])]
     values: Annotated[tuple[Fraction, ...], Field(min_length=1, max_length=KNOT_COUNT)]
 
     def sample(self) -> np.ndarray:
         """Return the value at each of `KNOTS`."""
-        return np.interp(KNOTS, self.start + KNOT_STEP * np.arange(len(self.values)), self.values, left=0, right=0)
+        positions = self.start + KNOT_STEP * np.arange(len(self.values))
+        return np.interp(KNOTS, positions, self.values, left=0, right=0)
 
 
 class Trust(StrictModel):
-    """A curve per axis, the trust of each class that has less than 1, and the `thresholds` that the study solved."""
+    """How well the study's labels cover a box, from 0 to 1. `box_size`, `mean_size` and `crowding` are the axes.
+
+    Attributes:
+        classes: By class key, the trust of each class that has less than 1.
+        thresholds: By class key, the confidence thresholds that the study solved.
+    """
 
     box_size: Curve
     mean_size: Curve
@@ -35,6 +41,7 @@ class Trust(StrictModel):
     thresholds: _ClassFractions = Field(default_factory=dict)
 
     def compile(self, class_map: ClassMap, default_threshold: float, size_frame: SizeFrame) -> TrustTables:
+        """Return the curves and class tables as the arrays that a plan holds."""
         return TrustTables(
             curves=np.array([getattr(self, axis).sample() for axis in AXES], np.float32),
             classes=class_map.build_table(self.classes, 1.0),

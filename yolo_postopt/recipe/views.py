@@ -21,6 +21,10 @@ def _expand_tile(tile: Any) -> Any:
     return {"size": tile} if isinstance(tile, int | str) else tile
 
 
+def _describe_output_type(is_nms_free: bool) -> str:
+    return "NMS-free output" if is_nms_free else "raw output that needs NMS"
+
+
 Side = Annotated[int, Field(ge=32, le=MAX_INPUT_SIDE)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(_expand_size)]  # height and width; one number is a square
 Padding = Annotated[int, Field(ge=0, le=1_024)]
@@ -46,6 +50,7 @@ class InputConfig(StrictModel):
     max_candidates: Annotated[int, Field(ge=1)] | None = None
 
     def get_size_frame(self) -> SizeFrame:
+        """Return the frame in which box sizes are measured: the input with a `size_reference`, else the image."""
         if self.size_reference is None:
             return IMAGE_FRAME
         if self.imgsz is None:
@@ -60,8 +65,8 @@ class InputConfig(StrictModel):
     def validate_output_type(self, is_nms_free: bool) -> None:
         """Raise `PostoptError` if `nms_free` differs from the model's output."""
         if self.nms_free not in (None, is_nms_free):
-            descriptions = ("raw output that needs NMS", "NMS-free output")
-            expected, actual = descriptions[not is_nms_free], descriptions[is_nms_free]
+            expected = _describe_output_type(not is_nms_free)
+            actual = _describe_output_type(is_nms_free)
             raise PostoptError(f"the recipe was tuned on {expected}, but this model gives {actual}")
 
 
@@ -73,7 +78,7 @@ class Tile(StrictModel):
 
 
 class View(StrictModel):
-    """One source of candidates: a forward pass or, with `tile`, one per tile and one over the whole image."""
+    """One way to run the network on an image: one forward pass and, with `tile`, a further pass per tile."""
 
     scale: Annotated[float, Field(ge=0.05, le=8)] = 1.0
     flip: Annotated[Literal["lr", "ud"], CaseInsensitive] | None = None

@@ -25,6 +25,8 @@ def create_unknown_name_error(kind: str, name: object, valid_names: Iterable[obj
     """Return the error for a `name` that is not in `valid_names`, suggesting the closest valid one."""
     names = [str(valid_name) for valid_name in valid_names]
     closest = get_close_matches(str(name), names, n=1)
-    listing = ", ".join(names[:_MAX_LISTED_NAMES]) + (", ..." if len(names) > _MAX_LISTED_NAMES else "")
+    listing = ", ".join(names[:_MAX_LISTED_NAMES])
+    if len(names) > _MAX_LISTED_NAMES:
+        listing += ", ..."
     hint = f"Did you mean '{closest[0]}'?" if closest else f"Valid: {listing}."
     return PostoptError(f"unknown {kind} '{name}'. {hint}")

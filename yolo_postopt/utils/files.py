@@ -13,7 +13,10 @@ DEFAULT_PROJECT = Path("runs", "postopt")
 
 @contextmanager
 def name_path_in_errors(path: PathLike) -> Iterator[None]:
-    """Re-raise an `OSError` with `path` as its file name: a failed `write` has none, and a temporary file misleads."""
+    """Re-raise an `OSError` of the block with `path` as its file name.
+
+    The error of a failed `write` has no file name, and the name of a temporary file would mislead the user.
+    """
     try:
         yield
     except OSError as error:
@@ -43,8 +46,9 @@ def write_atomically(path: Path, content: str) -> None:
 @contextmanager
 def create_output_directory(project: PathLike | None, name: str, exist_ok: bool) -> Iterator[Path]:
     """Create `project/name`, or `name-2` and so on if it exists. It is removed again if it stays empty."""
+    project_directory = Path(project or DEFAULT_PROJECT).expanduser()
     for suffix in itertools.count(1):
-        directory = Path(project or DEFAULT_PROJECT).expanduser() / (name if suffix == 1 else f"{name}-{suffix}")
+        directory = project_directory / (name if suffix == 1 else f"{name}-{suffix}")
         directory.parent.mkdir(parents=True, exist_ok=True)
         with suppress(FileExistsError):
             directory.mkdir(exist_ok=exist_ok)  # atomic, so two processes never get the same directory

@@ -15,15 +15,20 @@ from tqdm import tqdm
 
 from yolo_postopt.utils.redaction import redact_credentials
 
+_INTERACTIVE_REFRESH_SECONDS = 0.1
 _NON_INTERACTIVE_REFRESH_SECONDS = 30
 _PARENT = logging.getLogger("ultralytics")
 LOGGER = _PARENT.getChild("postopt")
 
 
 class _FallbackHandler(logging.Handler):
+    """Prints records to standard output while Ultralytics' logger has no handler."""
+
     def emit(self, record: logging.LogRecord) -> None:
         if not _PARENT.handlers:
-            text = ("WARNING " if record.levelno >= logging.WARNING else "") + record.getMessage()
+            text = record.getMessage()
+            if record.levelno >= logging.WARNING:
+                text = f"WARNING {text}"
             encoding = sys.stdout.encoding or "utf-8"
             print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
@@ -39,7 +44,8 @@ LOGGER.addFilter(_redact_record)
 _PARENT.addFilter(_redact_record)  # Ultralytics logs the URLs that this package passes to it
 if not _PARENT.handlers:
     _is_verbose = os.environ.get("YOLO_VERBOSE", "true").strip().lower() in ("1", "true", "yes", "on", "y", "t")
-    _PARENT.setLevel(_PARENT.level or (logging.INFO if _is_verbose else logging.ERROR))
+    _default_level = logging.INFO if _is_verbose else logging.ERROR
+    _PARENT.setLevel(_PARENT.level or _default_level)
     _PARENT.propagate = False
 
 
@@ -56,6 +62,7 @@ def suppress_info_messages() -> Iterator[None]:
 
 def create_progress_bar(description: str, items: Iterable[Any] | None = None, total: int | None = None) -> tqdm:
     """Return a progress bar on standard output, which is hidden if the logger is silenced."""
-    interval = 0.1 if sys.stdout.isatty() or "ipykernel" in sys.modules else _NON_INTERACTIVE_REFRESH_SECONDS
+    is_interactive = sys.stdout.isatty() or "ipykernel" in sys.modules
+    interval = _INTERACTIVE_REFRESH_SECONDS if is_interactive else _NON_INTERACTIVE_REFRESH_SECONDS
     is_hidden = not LOGGER.isEnabledFor(logging.INFO)
     return tqdm(items, description, total, file=sys.stdout, mininterval=interval, disable=is_hidden)

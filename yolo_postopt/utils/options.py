@@ -18,6 +18,8 @@ _Options = TypeVar("_Options", bound="Options")
 _Result = TypeVar("_Result")
 _CONFIG = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, arbitrary_types_allowed=True, defer_build=True)
 _DOCSTRING_WRAPPER = textwrap.TextWrapper(116, initial_indent=" " * 4, subsequent_indent=" " * 8)
+_HELP_WIDTH = 100
+_HELP_INDENT = 27  # the column at which `--help` starts each description
 
 
 class Option(NamedTuple):
@@ -26,6 +28,29 @@ class Option(NamedTuple):
     parameter: inspect.Parameter
     description: str
     metadata: tuple[object, ...]
+
+    @property
+    def is_required(self) -> bool:
+        return self.parameter.default is inspect.Parameter.empty
+
+    def selects_default(self, value: object) -> bool:
+        """Return whether `value` stands for the default: an empty string, or None where that is not a valid value."""
+        if value is None:
+            return type(None) not in get_args(self.parameter.annotation)
+        return isinstance(value, str) and not value
+
+
+def _create_option(field: dataclasses.Field[Any], type_hint: Any) -> Option:
+    """Return the option for a dataclass field, whose `type_hint` is `Annotated` with a `Doc`."""
+    annotation, *metadata = get_args(type_hint)
+    parameter = inspect.Parameter(
+        field.name,
+        inspect.Parameter.KEYWORD_ONLY if field.kw_only else inspect.Parameter.POSITIONAL_OR_KEYWORD,
+        default=inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default,
+        annotation=annotation,
+    )
+    description = next(item.documentation for item in metadata if isinstance(item, Doc))
+    return Option(parameter, description, tuple(metadata))
 
 
 @dataclass_transform(frozen_default=True)
@@ -39,20 +64,11 @@ class Options:
     @functools.cache
     def list_options(cls) -> dict[str, Option]:
         """Return the fields in the order of the signature: positional ones, then by class from the most derived."""
-        hints, options = get_type_hints(cls, include_extras=True), {}
+        type_hints = get_type_hints(cls, include_extras=True)
         fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
-        names = [name for base in cls.__mro__ for name in inspect.get_annotations(base) if name in fields]
-        for field in sorted(map(fields.__getitem__, dict.fromkeys(names)), key=lambda field: field.kw_only is True):
-            annotation, *metadata = get_args(hints[field.name])
-            parameter = inspect.Parameter(
-                field.name,
-                inspect.Parameter.KEYWORD_ONLY if field.kw_only else inspect.Parameter.POSITIONAL_OR_KEYWORD,
-                default=inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default,
-                annotation=annotation,
-            )
-            description = next(item.documentation for item in metadata if isinstance(item, Doc))
-            options[field.name] = Option(parameter, description, tuple(metadata))
-        return options
+        names = dict.fromkeys(name for base in cls.__mro__ for name in inspect.get_annotations(base) if name in fields)
+        ordered_names = sorted(names, key=lambda name: fields[name].kw_only is True)
+        return {name: _create_option(fields[name], type_hints[name]) for name in ordered_names}
 
     @classmethod
     def resolve_unknown_arguments(cls, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -73,11 +89,10 @@ class Options:
         for name, value in arguments.items():
             if name not in options:
                 raise create_unknown_name_error("argument", name, options)
-            accepts_none = type(None) in get_args(options[name].parameter.annotation)
-            if (value is not None or accepts_none) and not (isinstance(value, str) and not value):
+            if not options[name].selects_default(value):
                 values[name] = value
         for name, option in options.items():
-            if option.parameter.default is inspect.Parameter.empty and name not in values:
+            if option.is_required and name not in values:
                 raise PostoptError(f"the argument {name}= is required")
         try:
             return cls(**values)
@@ -92,14 +107,18 @@ class Options:
 def _format_help(command: str, summary: str, options: Mapping[str, Option]) -> str:
     lines = [f"Usage: yolo-postopt {command} KEY=VALUE ...", "", summary, ""]
     for name, option in options.items():
-        default = option.parameter.default
-        suffix = " (required)" if default is inspect.Parameter.empty else "" if default is None else default
+        usage = f"  {name}={_format_default(option)}".ljust(_HELP_INDENT)
         lines.append(
-            textwrap.fill(
-                option.description, 100, initial_indent=f"  {name}={suffix}".ljust(27), subsequent_indent=" " * 27
-            )
+            textwrap.fill(option.description, _HELP_WIDTH, initial_indent=usage, subsequent_indent=" " * _HELP_INDENT)
         )
     return "\n".join(lines) + "\n"
+
+
+def _format_default(option: Option) -> str:
+    if option.is_required:
+        return " (required)"
+    default = option.parameter.default
+    return "" if default is None else f"{default}"
 
 
 def accept_options(
@@ -120,7 +139,8 @@ def accept_options(
         def call_with_options(*args: Any, **kwargs: Any) -> _Result:
             if len(args) > len(positional_names) or kwargs.keys() & positional_names[: len(args)]:
                 signature.bind(*args, **kwargs)  # raises the usual TypeError
-            return function(options_class.parse(dict(zip(positional_names, args, strict=False)) | kwargs))
+            arguments = dict(zip(positional_names, args, strict=False)) | kwargs
+            return function(options_class.parse(arguments))
 
         entries = (_DOCSTRING_WRAPPER.fill(f"{name}: {option.description}") for name, option in options.items())
         summary, separator, sections = (inspect.getdoc(function) or "").partition("\n\nReturns:")

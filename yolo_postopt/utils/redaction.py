@@ -26,8 +26,10 @@ def redact_credentials(text: str) -> str:
 
 
 def _mask_user_part(match: re.Match[str]) -> str:
-    """After a `?`, the `@` may belong to the query, so what follows it may be secret too."""
-    return match["start"] + _MASK + ("" if "?" in match["user"] else f"@{match['rest']}")
+    """Return the replacement for a match of `_USER_PART`."""
+    if "?" in match["user"]:  # the `@` may belong to the query, so what follows it may be secret too
+        return match["start"] + _MASK
+    return f"{match['start']}{_MASK}@{match['rest']}"
 
 
 def redact_values(value: Any) -> Any:

@@ -15,7 +15,8 @@ def quote_argument(value: object) -> str:
     if re.fullmatch(r"[\w.:/\\+-]+", text):
         return text
     # Backslashes escape a quote that follows them, and `%NAME%` expands even inside quotes.
-    return '"' + re.sub(r'(\\*)("|%|$)', lambda match: match[1] * 2 + _CMD_ESCAPES[match[2]], text) + '"'
+    escaped = re.sub(r'(\\*)("|%|$)', lambda match: match[1] * 2 + _CMD_ESCAPES[match[2]], text)
+    return f'"{escaped}"'
 
 
 def format_command(program: str, **arguments: object) -> str:

@@ -15,7 +15,7 @@ _MAX_THREADS = 16
 
 @cache
 def _get_executor(process_id: int) -> ThreadPoolExecutor:
-    """One executor per process, because threads do not survive a fork."""
+    """Return the executor of this process. Each process needs its own, because threads do not survive a fork."""
     return ThreadPoolExecutor(min(CPU_COUNT, _MAX_THREADS))
 
 

@@ -20,7 +20,9 @@ def normalize_name(name: object) -> str:
 
 def parse_list(value: Any) -> Any:
     """Split `a,b` or `[a, b]`, as typed on a command line. A value that is not a string is returned unchanged."""
-    return [item.strip(" '\"") for item in value.strip("[]").split(",")] if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    return [item.strip(" '\"") for item in value.strip("[]").split(",")]
 
 
 def parse_path_list(value: Any) -> list[Any]:
@@ -75,7 +77,8 @@ class StrictModel(BaseModel):
 def format_validation_error(error: ValidationError) -> str:
     """Return the first error as one line: its location, its cause, and a hint for common mistakes."""
     details = error.errors()[0]
-    value, message = details["input"], details["msg"].removeprefix("Value error, ")
+    value = details["input"]
+    message = details["msg"].removeprefix("Value error, ")
     if details["type"] == "too_long":
         message = f"at most {details['ctx']['max_length']:,} entries are allowed"
     elif details["type"] != "value_error" and isinstance(value, str | int | float):

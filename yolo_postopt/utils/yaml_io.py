@@ -50,7 +50,10 @@ def parse_yaml(content: bytes, path: Path) -> dict[str, Any]:
 
 
 class _PortableRepresenter(SafeRepresenter):
-    """Also quotes strings that YAML 1.1 readers, such as PyYAML, would convert: `no`, `on`, `1:30`."""
+    """A representer that also quotes the strings that YAML 1.1 readers, such as PyYAML, convert: `no`, `on`, `1:30`.
+
+    A flow style of None lets ruamel write a collection of scalars on one line, and False forces one line per entry.
+    """
 
     _yaml_1_1 = VersionedResolver(version=(1, 1))
 
@@ -68,15 +71,17 @@ class _PortableRepresenter(SafeRepresenter):
         return super().represent_mapping(tag, mapping, None if is_short and not is_root else False)
 
     def represent_sequence(self, tag: Any, sequence: Any, flow_style: Any = None) -> Any:
-        return super().represent_sequence(tag, sequence, None if len(str(sequence)) < _MAX_FLOW_LENGTH else False)
+        is_short = len(str(sequence)) < _MAX_FLOW_LENGTH
+        return super().represent_sequence(tag, sequence, None if is_short else False)
 
 
 def format_yaml(mapping: dict[str, Any]) -> str:
     """Return `mapping` as YAML in its own key order, with one top-level key per line."""
-    writer, text = YAML(typ="safe", pure=True), io.StringIO()
+    writer = YAML(typ="safe", pure=True)
     writer.Representer = _PortableRepresenter
     writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
     writer.indent(mapping=2, sequence=4, offset=2)
     writer.width = MAX_YAML_BYTES  # a line break inside a key would make the file unreadable
+    text = io.StringIO()
     writer.dump(mapping, text)
     return text.getvalue()

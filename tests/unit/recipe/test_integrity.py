@@ -27,7 +27,7 @@ def replace_origin(recipe, **fields):
     return recipe.replace(origin=recipe.origin.model_copy(update=fields))
 
 
-def test_file_that_is_cut_at_any_line_is_refused(recipe):
+def test_load_rejects_file_that_is_truncated_at_any_line(recipe):
     lines = recipe.to_yaml().splitlines(keepends=True)
     assert load_text("".join(lines)) == recipe
     for count in range(len(lines)):
@@ -35,14 +35,14 @@ def test_file_that_is_cut_at_any_line_is_refused(recipe):
             load_text("".join(lines[:count]))
 
 
-def test_file_without_checksum_that_is_cut_before_its_last_keys_is_refused():
+def test_load_rejects_file_without_checksum_that_is_truncated_before_its_last_keys():
     lines = RELEASED_PATH.read_text().partition("\nnames:")[0].splitlines(keepends=True)
     for count in range(len(lines) + 1):
         with pytest.raises(PostoptError):
             load_text("".join(lines[:count]))
 
 
-def test_changed_weights_are_refused_unless_the_checksum_is_deleted(recipe):
+def test_load_rejects_changed_weights_unless_the_checksum_is_deleted(recipe):
     weights = recipe.to_dict()["steps"][1]["refine"]["weights"]
     text = recipe.to_yaml().replace(weights[400:440], weights[440:480])
     with pytest.raises(PostoptError, match="damaged"):

@@ -100,10 +100,8 @@ def test_class_keys_are_strings_and_match_names_before_ids():
 )
 @example(names=["a\x85b", "a\u2028b", "a\nb", "??", "a?", ":a"])
 def test_save_writes_class_names_that_yaml_1_1_reads_unchanged(tmp_path_factory, names):
-    recipe, path = (
-        Recipe(steps=[], names=names, class_conf=dict.fromkeys(names, 0.5)),
-        tmp_path_factory.getbasetemp() / "r.yaml",
-    )
+    recipe = Recipe(steps=[], names=names, class_conf=dict.fromkeys(names, 0.5))
+    path = tmp_path_factory.getbasetemp() / "r.yaml"
     recipe.save(path)
     assert Recipe.load(path) == recipe
     assert split_integrity_keys(yaml.safe_load(path.read_bytes()))[0] == recipe.to_dict()

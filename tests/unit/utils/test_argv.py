@@ -7,7 +7,7 @@ from yolo_postopt.utils.argv import join_arguments, parse_argument
 
 
 @pytest.mark.parametrize(
-    ("arguments", "expected"),
+    ("argv", "expected"),
     [
         ([], []),
         (["tune", "trials=5", "save_txt"], ["tune", "trials=5", "save_txt"]),
@@ -22,12 +22,12 @@ from yolo_postopt.utils.argv import join_arguments, parse_argument
         (["source=a[1.png", "seed=1"], ["source=a[1.png", "seed=1"]),
     ],
 )
-def test_join_words_merges_arguments_that_shell_has_split(arguments, expected):
-    assert join_arguments(arguments) == expected
+def test_join_arguments_merges_arguments_that_shell_has_split(argv, expected):
+    assert join_arguments(argv) == expected
 
 
 @pytest.mark.parametrize(
-    ("word", "key", "value"),
+    ("argument", "key", "value"),
     [
         ("trials=5", "trials", 5),
         ("trials=5,", "trials", 5),
@@ -54,12 +54,12 @@ def test_join_words_merges_arguments_that_shell_has_split(arguments, expected):
         ("groups=False", "groups", False),
     ],
 )
-def test_parse_word_returns_key_and_typed_value(word, key, value):
-    actual_key, actual_value = parse_argument(word)
+def test_parse_argument_returns_key_and_typed_value(argument, key, value):
+    actual_key, actual_value = parse_argument(argument)
     assert (actual_key, actual_value, type(actual_value)) == (key, value, type(value))
 
 
-@pytest.mark.parametrize("word", ["best.pt", "trials=", "trials= "])
-def test_parse_word_rejects_argument_without_value(word):
+@pytest.mark.parametrize("argument", ["best.pt", "trials=", "trials= "])
+def test_parse_argument_rejects_argument_without_value(argument):
     with pytest.raises(PostoptError, match="has no value; arguments are key=value"):
-        parse_argument(word)
+        parse_argument(argument)

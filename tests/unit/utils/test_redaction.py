@@ -9,10 +9,16 @@ from hypothesis import strategies as st
 from yolo_postopt.utils.redaction import redact_credentials
 
 URL_FORMS = (
-    "postgresql://user:{}@host:5432/db", "https://{}@host/a.pt", "https://host/a.yaml?X-Amz-Signature={}",
-    "https://host/a.yaml?access_token={}&b=1", "https://host/a?{}", "https://host/a?by=me@corp&sig={}",
-    "ray://u:{0}@host?key={0}", "sqlite:////data/a.db?key={}", "https:/user:{}@host/a",
-)  # fmt: skip
+    "postgresql://user:{}@host:5432/db",
+    "https://{}@host/a.pt",
+    "https://host/a.yaml?X-Amz-Signature={}",
+    "https://host/a.yaml?access_token={}&b=1",
+    "https://host/a?{}",
+    "https://host/a?by=me@corp&sig={}",
+    "ray://u:{0}@host?key={0}",
+    "sqlite:////data/a.db?key={}",
+    "https:/user:{}@host/a",
+)
 CONTEXTS = ("{}", "cannot open {}: refused", "data='{}' split=test", '{{"data": "{}"}}', "<code>{}</code>", "{0},{0}")
 
 
