@@ -78,7 +78,7 @@ def test_report_is_complete_and_matches_results(study):
         assert page.inner_text("#verdict dd") == f"nms iou={baseline_name.removeprefix('NMS ')}, conf 0.25"
         assert page.locator("#latency circle").count() == page.locator("#methods .number").count() > 5
         assert page.locator("#history .trial circle").count() == FAST_OPTIONS["trials"]
-        assert page.locator("#pictures figure").count() >= 4
+        assert page.locator("#images figure").count() >= 4
 
 
 def test_slider_matches_val_at_same_conf(study, weights, data):
@@ -117,12 +117,12 @@ def test_report_matches_results_for_other_study_options(weights, data, options):
         assert_page_matches_results(page, study.results)
 
 
-def test_report_of_coco_files_has_no_pictures():
+def test_report_of_coco_files_has_no_images():
     write_coco_files("predictions.json", "gt.json")
     study = yolo_postopt.tune(predictions="predictions.json", labels="gt.json", **FAST_OPTIONS)
     with open_report(study) as page:
         assert_page_matches_results(page, study.results)
-        assert page.locator("#pictures figure").count() == 0
+        assert page.locator("#images figure").count() == 0
         assert page.inner_text("#heat tr:has(td.baseline) th") == "no NMS"
 
 

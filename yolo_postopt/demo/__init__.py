@@ -1,0 +1,1 @@
+"""The `demo` command, with its model, its synthetic images and a client for its export."""

@@ -42,17 +42,19 @@ def demo(options: DemoOptions) -> Study:
         LOGGER.info(f"Drawing {sum(SCENE_COUNTS.values())} scenes of crowded, look-alike seeds in {directory / 'data'}")
         data = scenes.write_dataset(directory / "data", SCENE_COUNTS, seed=options.seed)
         model = copyfile(WEIGHTS, directory / WEIGHTS.name)
-        output: dict[str, Any] = {"project": directory.parent, "name": directory.name, "exist_ok": True}
-        study = tune(model, data, **vars(options) | output)
-    _export_and_run(model, data, study)
+        output_options: dict[str, Any] = {"project": directory.parent, "name": directory.name, "exist_ok": True}
+        study = tune(model, data, **vars(options) | output_options)
+    export_path = _export_with_recipe(model, data, study)
+    if export_path:
+        _run_client(export_path, data, model.parent)
     return study
 
 
-def _export_and_run(model: Path, data: Path, study: Study) -> None:
-    """Export the model with the study's recipe, and run the file in a process that imports no torch."""
+def _export_with_recipe(model: Path, data: Path, study: Study) -> str | None:
+    """Return the path of an ONNX export with the study's recipe, or None if it cannot be exported."""
     if not (find_spec("onnx") and find_spec("onnxruntime")):
         LOGGER.info('The demo ends with an export if ONNX is installed: pip install ".[export]"')
-        return
+        return None
     from yolo_postopt.exporting import export_model
     from yolo_postopt.integrations.ultralytics.analytics import disable_analytics
     from yolo_postopt.integrations.ultralytics.model.loading import load_model
@@ -60,18 +62,23 @@ def _export_and_run(model: Path, data: Path, study: Study) -> None:
     recipe_path = model.with_name("recipe.yaml")
     command = format_command("yolo export", model=model, format="onnx", data=data, postprocess=recipe_path)
     LOGGER.info(f"\nExporting the model with the recipe inside:\n  {command}")
+    # Older releases of Ultralytics would download a package to simplify with.
+    arguments = {"format": "onnx", "data": data, "simplify": False}
     try:
-        # Older releases of Ultralytics would download a package to simplify with.
-        arguments = {"format": "onnx", "data": data, "simplify": False}
         with disable_analytics():
-            path = export_model(load_model(model), study.recipe, arguments)
+            return export_model(load_model(model), study.recipe, arguments)
     except CheckError:
         raise
     except PostoptError as error:  # such as a scaled view from passes=
         LOGGER.warning(str(error))
-        return
-    client, image = copyfile(CLIENT, model.with_name(CLIENT.name)), min((data.parent / "images" / "test").iterdir())
-    words = [str(client), path, str(image)]
-    lines = subprocess.check_output([sys.executable, *words], text=True).splitlines()
-    LOGGER.info(f"\nRunning it with ONNX Runtime alone:\n  python {' '.join(map(quote_argument, words))}")
+        return None
+
+
+def _run_client(export_path: str, data: Path, output_directory: Path) -> None:
+    """Run the export on the first test image, in a process that imports no torch."""
+    client_path = copyfile(CLIENT, output_directory / CLIENT.name)
+    image_path = min((data.parent / "images" / "test").iterdir())
+    argv = [str(client_path), export_path, str(image_path)]
+    lines = subprocess.check_output([sys.executable, *argv], text=True).splitlines()
+    LOGGER.info(f"\nRunning it with ONNX Runtime alone:\n  python {' '.join(map(quote_argument, argv))}")
     LOGGER.info("\n".join([*lines[:_SHOWN_BOX_COUNT], f"... {len(lines)} boxes in all"]))

@@ -17,10 +17,28 @@ _UNIT_POLYGON = np.stack([np.cos(_ANGLES), np.sin(_ANGLES) * (1 - 0.3 * np.cos(_
 _KEYPOINT_VERTICES = [0, 7, 17]  # the tip and both sides
 
 
+def _draw_background(rng: np.random.Generator) -> np.ndarray:
+    noise = cv2.resize(rng.normal(0, 9, (6, 6)), (SIZE, SIZE), interpolation=cv2.INTER_CUBIC)
+    return (rng.uniform(70, 105) + noise[..., None] + [14, 4, -8]).clip(0, 255).astype(np.uint8)
+
+
+def _sample_polygon(rng: np.random.Generator, center: np.ndarray, length: float, aspect_ratio: float) -> np.ndarray:
+    """Return the outline of one object, with a random rotation and a random deviation from the given size."""
+    angle = rng.uniform(0, 2 * np.pi)
+    rotation = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
+    unrotated = _UNIT_POLYGON * [1, aspect_ratio * rng.normal(1, 0.08)] * length * rng.uniform(0.8, 1.25)
+    return unrotated @ rotation + center
+
+
+def _draw_polygon(image: np.ndarray, polygon: np.ndarray, color: np.ndarray) -> None:
+    points = np.round((polygon - 0.5) * 16).astype(np.int32)  # fixed point, with 4 fractional bits
+    cv2.fillPoly(image, [points], color.tolist(), cv2.LINE_AA, shift=4)
+    cv2.polylines(image, [points], True, (color * 0.65).tolist(), 1, cv2.LINE_AA, shift=4)
+
+
 def draw_scene(rng: np.random.Generator) -> tuple[np.ndarray, list[tuple[int, np.ndarray]]]:
     """Return a BGR image, and the class id and polygon of each object in it."""
-    background_noise = cv2.resize(rng.normal(0, 9, (6, 6)), (SIZE, SIZE), interpolation=cv2.INTER_CUBIC)
-    image = (rng.uniform(70, 105) + background_noise[..., None] + [14, 4, -8]).clip(0, 255).astype(np.uint8)
+    image = _draw_background(rng)
     objects: list[tuple[int, np.ndarray]] = []
     centers: list[np.ndarray] = []
     cluster_centers = rng.uniform(40, SIZE - 40, (rng.integers(2, 5), 2))
@@ -28,21 +46,17 @@ def draw_scene(rng: np.random.Generator) -> tuple[np.ndarray, list[tuple[int, np
         class_id = int(rng.choice(len(NAMES), p=(0.42, 0.36, 0.22)))
         base_color, length, aspect_ratio = _APPEARANCES[class_id]
         center = rng.normal(rng.choice(cluster_centers), 19)
-        angle = rng.uniform(0, 2 * np.pi)
-        rotation = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
-        unrotated = _UNIT_POLYGON * [1, aspect_ratio * rng.normal(1, 0.08)] * length * rng.uniform(0.8, 1.25)
-        polygon = unrotated @ rotation + center
+        polygon = _sample_polygon(rng, center, length, aspect_ratio)
         is_occluding = any(np.hypot(*(center - other)) < 9 for other in centers)
         if is_occluding or polygon.min() < 1 or polygon.max() > SIZE - 1:
             continue
         color = (np.array(base_color) * rng.normal(1, 0.07) + rng.normal(0, 6, 3)).clip(0, 255)
-        points = np.round((polygon - 0.5) * 16).astype(np.int32)
-        cv2.fillPoly(image, [points], color.tolist(), cv2.LINE_AA, shift=4)
-        cv2.polylines(image, [points], True, (color * 0.65).tolist(), 1, cv2.LINE_AA, shift=4)
+        _draw_polygon(image, polygon, color)
         objects.append((class_id, polygon))
         centers.append(center)
     blurred = cv2.GaussianBlur(image, (0, 0), rng.uniform(0.4, 1.1))
-    return (blurred + rng.normal(0, 4, image.shape)).clip(0, 255).astype(np.uint8), objects
+    noisy = blurred + rng.normal(0, 4, image.shape)
+    return noisy.clip(0, 255).astype(np.uint8), objects
 
 
 def _compute_label_coordinates(polygon: np.ndarray, task: str) -> np.ndarray:
@@ -50,7 +64,8 @@ def _compute_label_coordinates(polygon: np.ndarray, task: str) -> np.ndarray:
         return polygon.ravel() / SIZE
     if task == "obb":
         return cv2.boxPoints(cv2.minAreaRect(polygon.astype(np.float32))).clip(0, SIZE).ravel() / SIZE
-    top_left, bottom_right = polygon.min(0) / SIZE, polygon.max(0) / SIZE
+    top_left = polygon.min(0) / SIZE
+    bottom_right = polygon.max(0) / SIZE
     box = np.concatenate([(top_left + bottom_right) / 2, bottom_right - top_left])
     if task == "pose":
         return np.concatenate([box, *([*point, 2] for point in polygon[_KEYPOINT_VERTICES] / SIZE)])
@@ -65,7 +80,8 @@ def _format_label(class_id: int, polygon: np.ndarray, task: str) -> str:
 def write_dataset(directory: Path, scene_counts: Mapping[str, int], *, seed: int = 0, task: str = "detect") -> Path:
     """Draw `scene_counts[split]` scenes per split, in YOLO format, and return the path of their `data.yaml`."""
     for split, scene_count in scene_counts.items():
-        image_directory, label_directory = directory / "images" / split, directory / "labels" / split
+        image_directory = directory / "images" / split
+        label_directory = directory / "labels" / split
         image_directory.mkdir(parents=True, exist_ok=True)
         label_directory.mkdir(parents=True, exist_ok=True)
         for index in range(scene_count):

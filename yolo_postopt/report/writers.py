@@ -39,20 +39,22 @@ def _format_trials(trials: Sequence[TrialResult]) -> str:
         }
         for trial in trials
     ]
-    return _format_csv(rows, list(dict.fromkeys(key for row in rows for key in row)))
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    return _format_csv(rows, columns)
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> str:
     """Write `content` without the credentials of any URL in it, and return the text."""
     text = json.dumps(redact_values(content), indent=1, ensure_ascii=False) + "\n"
-    write_atomically(path, text := text.encode(errors="replace").decode())  # a file name need not be valid Unicode
+    text = text.encode(errors="replace").decode()  # a file name need not be valid Unicode
+    write_atomically(path, text)
     return text
 
 
 def write_study_files(
     directory: Path, recipe: RecipeConfig, results: StudyResults, trials: Sequence[TrialResult]
 ) -> None:
-    """`results.json` is written last, so a directory that has it is complete."""
+    """Write the recipe, the trials and, last, `results.json`, so that a directory that has that file is complete."""
     for stale_name in ("results.json", "report.html"):
         (directory / stale_name).unlink(missing_ok=True)
     recipe.save(directory / "recipe.yaml")
@@ -61,18 +63,26 @@ def write_study_files(
 
 
 def create_misses_row(image_name: str, false_negative: FalseNegative, names: Sequence[str]) -> dict[str, str]:
-    target, candidate, suppressor = false_negative.ground_truth, false_negative.candidate, false_negative.suppressor
-    cells = (
-        image_name, names[target.classes[0]], format_box(target), false_negative.cause,
-        format_box(candidate) if candidate else "", f"{candidate.scores[0]:.4f}" if candidate else "",
-        format_box(suppressor) if suppressor else "", false_negative.explanation,
-    )  # fmt: skip
-    return dict(zip(_MISSES_COLUMNS, cells, strict=True))
+    ground_truth = false_negative.ground_truth
+    candidate = false_negative.candidate
+    suppressor = false_negative.suppressor
+    return {
+        "image": image_name,
+        "class": names[ground_truth.classes[0]],
+        "label": format_box(ground_truth),
+        "cause": false_negative.cause,
+        "candidate": format_box(candidate) if candidate else "",
+        "candidate_score": f"{candidate.scores[0]:.4f}" if candidate else "",
+        "suppressor": format_box(suppressor) if suppressor else "",
+        "explanation": false_negative.explanation,
+    }
+
+
+def _escape_formula(cell: str) -> str:
+    """Prepend an apostrophe to a cell that a spreadsheet would evaluate as a formula."""
+    return f"'{cell}" if cell.startswith(_FORMULA_PREFIXES) else cell
 
 
 def write_misses(path: Path, rows: Sequence[Mapping[str, str]]) -> None:
-    """A cell that a spreadsheet would evaluate as a formula gets a leading apostrophe."""
-    escaped = [
-        {key: f"'{cell}" if cell.startswith(_FORMULA_PREFIXES) else cell for key, cell in row.items()} for row in rows
-    ]
-    write_atomically(path, _format_csv(escaped, _MISSES_COLUMNS))
+    escaped_rows = [{key: _escape_formula(cell) for key, cell in row.items()} for row in rows]
+    write_atomically(path, _format_csv(escaped_rows, _MISSES_COLUMNS))

@@ -26,7 +26,12 @@ from yolo_postopt.study.results import StudyResults, TrialResult
 
 
 class _HeatMapCell(NamedTuple):
-    """`intensity` is from 0 to 1, for the best cell. `style` is a CSS class."""
+    """The objective at one IoU and one confidence threshold.
+
+    Attributes:
+        intensity: The position on the color scale, from 0 to 1 for the best cell.
+        style: A CSS class.
+    """
 
     value: float
     intensity: float
@@ -36,9 +41,12 @@ class _HeatMapCell(NamedTuple):
 @cache
 def _load_template() -> jinja2.Template:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")), autoescape=True,
-        undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True,
-    )  # fmt: skip
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
     environment.filters["points"] = lambda fraction, sign="": f"{fraction * 100:{sign}.1f}"
     environment.filters["count"] = lambda number: f"{number:,.0f}"
     return environment.get_template("report.html")
@@ -60,11 +68,11 @@ def _create_slider(sweeps: Sweeps, results: StudyResults, median_conf: float) ->
 
 
 def _create_heat_map(sweeps: Sweeps, results: StudyResults, median_conf: float) -> dict[str, list[_HeatMapCell]]:
+    """Return the cells by row title: a row per IoU threshold and one for the recipe, a column per confidence."""
     baseline_row = "no NMS" if sweeps.baseline_iou is None else f"NMS {sweeps.baseline_iou}"
-    rows = {f"NMS {iou}": sweep for iou, sweep in sweeps.nms.items()} | {
-        baseline_row: sweeps.baseline,
-        "recipe": sweeps.tuned,
-    }
+    rows = {f"NMS {iou}": sweep for iou, sweep in sweeps.nms.items()}
+    rows[baseline_row] = sweeps.baseline
+    rows["recipe"] = sweeps.tuned
     values = np.array([sweep.objective_values for sweep in rows.values()])
     signed = -values if results.lower_is_better else values
     low = np.quantile(signed, 0.25)  # or the worst cells would take up the whole color scale
@@ -83,10 +91,12 @@ def _create_heat_map(sweeps: Sweeps, results: StudyResults, median_conf: float) 
 def _create_objective_card(results: StudyResults) -> dict[str, str]:
     """Return the objective in its own unit: as expected on new images or, without an estimate, as measured."""
     name = results.objective
-    start = results.baseline.objective
     title = describe_objective(name, results.is_image_objective).removeprefix("the ")
-    title = title[0].upper() + title[1:] + (", %" if is_fraction(name) else "")
-    stock = f"stock NMS{' under the constraints' if results.constraints else ''}: {format_objective(name, start)}"
+    title = title[0].upper() + title[1:]
+    if is_fraction(name):
+        title += ", %"
+    baseline_name = "stock NMS under the constraints" if results.constraints else "stock NMS"
+    stock = f"{baseline_name}: {format_objective(name, results.baseline.objective)}"
     if not results.conclusion.shows_gain:
         value = format_objective(name, results.tuned.objective)
         return {"title": title, "value": value, "note": f"on the tuning images; {stock}"}
@@ -106,8 +116,10 @@ def _create_size_table(size_recalls: Sequence[SizeRecall]) -> list[list[str]]:
     rows = [["size", "labels", "stock", "recipe", "change"]]
     for row in size_recalls:
         title = f"{100 * row.low:g}% to {100 * row.high:g}%" if np.isfinite(row.high) else f"over {100 * row.low:g}%"
-        cells = f"{100 * row.baseline:.1f}", f"{100 * row.tuned:.1f}", f"{100 * (row.tuned - row.baseline):+.1f}"
-        rows.append([title, f"{row.ground_truth_count:,}", *(cells if row.ground_truth_count else [""] * len(cells))])
+        cells = ["", "", ""]
+        if row.ground_truth_count:
+            cells = [f"{100 * row.baseline:.1f}", f"{100 * row.tuned:.1f}", f"{100 * (row.tuned - row.baseline):+.1f}"]
+        rows.append([title, f"{row.ground_truth_count:,}", *cells])
     return rows
 
 
@@ -129,12 +141,11 @@ def render_report(
     diagnostics: Diagnostics,
     read_image: ImageReader | None,
 ) -> str:
-    """Return the page. Without `read_image`, it has no pictures."""
-    sample, sweeps, reductions = diagnostics.sample, diagnostics.sweeps, diagnostics.error_reductions
-    improved, worsened = (
-        create_images(diagnostics, changes, read_image) if read_image else [] for changes in (reductions, -reductions)
-    )
-    scale, title = 100 if is_fraction(results.objective) else 1, f"Objective '{results.objective}'"
+    """Return the page. Without `read_image`, it has no images."""
+    sample = diagnostics.sample
+    sweeps = diagnostics.sweeps
+    scale = 100 if is_fraction(results.objective) else 1
+    axis_title = f"Objective '{results.objective}'"
     median_conf = float(np.median([row.conf for row in results.classes]))
     return _load_template().render(
         results=results,
@@ -153,16 +164,17 @@ def render_report(
         names=sample.names,
         default_conf=DEFAULT_CONF,
         sample_size=len(sample) if len(sample) < results.image_count else None,
-        errors=(diagnostics.baseline_errors.count_by_type(), diagnostics.tuned_errors.count_by_type()),
-        improved=improved,
-        worsened=worsened,
-        error_reductions=reductions,
+        baseline_errors=diagnostics.baseline_errors.count_by_type(),
+        tuned_errors=diagnostics.tuned_errors.count_by_type(),
+        improved=create_images(diagnostics, diagnostics.error_reductions, read_image),
+        worsened=create_images(diagnostics, -diagnostics.error_reductions, read_image),
+        error_reductions=diagnostics.error_reductions,
         slider=_create_slider(sweeps, results, median_conf),
         curves=charts.create_curve_chart(sweeps, results),
         heat_map=_create_heat_map(sweeps, results, median_conf),
         heat_map_confs=OBJECTIVE_CONFS,
         methods=diagnostics.methods,
-        latency=charts.create_latency_chart(diagnostics.methods, title, scale),
-        history=charts.create_history_chart(trials, results, title, scale),
+        latency=charts.create_latency_chart(diagnostics.methods, axis_title, scale),
+        history=charts.create_history_chart(trials, results, axis_title, scale),
         importances=diagnostics.importances,
     )
