@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from yolo_postopt.integrations.mlflow.bundle import ModelBundle, create_bundle
-from yolo_postopt.integrations.mlflow.studies import SavedStudy
+from yolo_postopt.integrations.mlflow.studies import StudyRecord, log_study, read_study_record
 from yolo_postopt.options import UploadOptions
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.options import accept_options
@@ -22,13 +22,13 @@ def upload(options: UploadOptions) -> None:
         PostoptError: If the study's files are invalid, the weights are not those that were tuned, or the store
             cannot be written.
     """
-    study = SavedStudy(Path(options.study), log_images=options.log_images)
+    study = read_study_record(Path(options.study), log_images=options.log_images)
     with _copy_weights(study, options) as bundle:
-        if failure := study.log(bundle, options.register_model):
-            raise PostoptError(failure)
+        log_study(study, bundle, options.register_model)
 
 
-def _copy_weights(study: SavedStudy, options: UploadOptions) -> AbstractContextManager[ModelBundle | None]:
+def _copy_weights(study: StudyRecord, options: UploadOptions) -> AbstractContextManager[ModelBundle | None]:
+    """Return the context of the model's bundle, which is None if no model is to be logged."""
     if not options.model_option:
         if options.model is not None:
             raise PostoptError("model= needs log_model=True or register_model=")
@@ -39,4 +39,4 @@ def _copy_weights(study: SavedStudy, options: UploadOptions) -> AbstractContextM
     for model in models:
         if isinstance(model, str | Path) and not Path(model).exists():  # Ultralytics might download another file
             raise PostoptError(f"the model '{model}' does not exist; pass the tuned model as model=")
-    return create_bundle(models, study.settings.get("task"), study.fingerprints["model"])
+    return create_bundle(models, study.settings.get("task"), study.model_fingerprint)

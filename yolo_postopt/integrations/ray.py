@@ -11,22 +11,25 @@ _Result = TypeVar("_Result")
 _MAX_RETRIES = 5
 
 
+def _connect(address: str) -> Any:
+    """Connect this process to the cluster at `address`, and return the `ray` module."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        import ray
+    except ImportError:
+        raise PostoptError("ray= needs Ray: install this package with its extra, as in pip install '.[ray]'") from None
+    try:
+        ray.init(address, ignore_reinit_error=True, log_to_driver=False)
+    except (ConnectionError, ValueError) as error:
+        raise PostoptError(f"cannot reach ray={address}: {error}") from None
+    return ray
+
+
 class RayCluster:
     """A connection to the cluster at `address`."""
 
     def __init__(self, address: str) -> None:
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        try:
-            import ray
-        except ImportError:
-            raise PostoptError(
-                "ray= needs Ray: install this package with its extra, as in pip install '.[ray]'"
-            ) from None
-        try:
-            ray.init(address, ignore_reinit_error=True, log_to_driver=False)
-        except (ConnectionError, ValueError) as error:
-            raise PostoptError(f"cannot reach ray={address}: {error}") from None
-        self._ray: Any = ray
+        self._ray = _connect(address)
 
     @property
     def has_gpu(self) -> bool:
@@ -37,8 +40,9 @@ class RayCluster:
     ) -> Iterator[tuple[_Key, _Result]]:
         """Yield each item's key and `function(shared, item)` as they finish. `shared` is sent only once."""
         ray = self._ray
-        task, reference = ray.remote(max_retries=_MAX_RETRIES, num_gpus=int(uses_gpu))(function), ray.put(shared)
-        pending = {task.remote(reference, item): key for key, item in items.items()}
+        task = ray.remote(max_retries=_MAX_RETRIES, num_gpus=int(uses_gpu))(function)
+        shared_handle = ray.put(shared)
+        pending = {task.remote(shared_handle, item): key for key, item in items.items()}
         while pending:
             (finished,), _ = ray.wait(list(pending))
             yield pending.pop(finished), ray.get(finished)

@@ -18,7 +18,7 @@ RECIPE_FILE = "recipe.yaml"
 MEMBER_DIRECTORY = "members"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelBundle:
     """A temporary copy of a study's weights.
 
@@ -40,11 +40,14 @@ class ModelBundle:
         if None not in (self.names, recipe.names) and self.names != recipe.names:
             raise PostoptError("the model's class names differ from the recipe's; pass the tuned model as model=")
         used_members = {Path(view.model).resolve() for view in recipe.views if view.model}
-        for path in used_members - self.members.keys():
-            raise PostoptError(f"the recipe's ensemble member '{path}' is not one of the study's models")
+        if unknown_members := used_members - self.members.keys():
+            raise PostoptError(
+                f"the recipe's ensemble member '{min(unknown_members)}' is not one of the study's models"
+            )
         for path in self.members.keys() - used_members:
             shutil.rmtree(self.members[path].parent)
-        recipe.map_model_paths(lambda path: str(self.members[Path(path).resolve()])).save(self.directory / RECIPE_FILE)
+        bundled_recipe = recipe.map_model_paths(lambda path: str(self.members[Path(path).resolve()]))
+        bundled_recipe.save(self.directory / RECIPE_FILE)
 
 
 @contextmanager
@@ -55,19 +58,25 @@ def create_bundle(models: Sequence[Any], task: str | None, fingerprint: str) -> 
 
     model = loading.load_model(models[0], task)
     members = loading.resolve_member_paths(models[1:])
-    if (actual := loading.compute_model_fingerprint(model, members)) != fingerprint:
+    actual_fingerprint = loading.compute_model_fingerprint(model, members)
+    if actual_fingerprint != fingerprint:
+        model_names = ",".join(map(str, [model.model_name, *members]))
         raise PostoptError(
-            f"model={','.join(map(str, [model.model_name, *members]))} does not have the weights that were tuned: its "
-            f"fingerprint is {actual}, and the study's is {fingerprint}. Pass the tuned model as model="
+            f"model={model_names} does not have the weights that were tuned: its fingerprint is {actual_fingerprint}, "
+            f"and the study's is {fingerprint}. Pass the tuned model as model="
         )
     with tempfile.TemporaryDirectory() as temporary_root:
         directory = Path(temporary_root, Path(BUNDLE_PATH).name).resolve()
-        path = weights.save_weights(model, directory / "weights")
-        copies = {
-            member: directory / MEMBER_DIRECTORY / str(index) / member.name for index, member in enumerate(members, 2)
-        }
-        for member, member_copy in copies.items():
-            weights.save_member(member, member_copy)
+        weights_path = weights.save_weights(model, directory / "weights")
+        member_copies = {}
+        for number, member in enumerate(members, 2):  # the main model is number 1
+            member_copies[member] = directory / MEMBER_DIRECTORY / str(number) / member.name
+            weights.save_member(member, member_copies[member])
         yield ModelBundle(
-            directory, path, copies, model.task, weights.get_class_names(model), weights.list_runtimes(path)
+            directory=directory,
+            weights=weights_path,
+            members=member_copies,
+            task=model.task,
+            names=weights.get_class_names(model),
+            runtimes=weights.list_runtimes(weights_path),
         )

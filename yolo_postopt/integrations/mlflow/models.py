@@ -16,7 +16,11 @@ from yolo_postopt.integrations.mlflow.store import MlflowStore
 
 
 def _save_model(bundle: ModelBundle, metadata: Model, directory: Path) -> None:
-    """A loader module needs no pickle. Models from code, and `log_model`, write local paths into `MLmodel`."""
+    """Write the model's files, with the wheel of this package, to `directory`.
+
+    The model has a loader module, which needs no pickle. MLflow's "models from code" and its `log_model` would write
+    local paths into `MLmodel`.
+    """
     mlflow.pyfunc.save_model(
         str(directory),
         loader_module=pyfunc.__name__,
@@ -38,7 +42,8 @@ def log_model(store: MlflowStore, run_id: str, bundle: ModelBundle, params: Mapp
     byte_count = sum(file.stat().st_size for file in bundle.directory.rglob("*"))
     try:
         with store.allow_transfer(byte_count), tempfile.TemporaryDirectory() as directory:
-            _save_model(bundle, Model(run_id=run_id, model_id=model_id, model_uuid=model_id), Path(directory))
+            metadata = Model(run_id=run_id, model_id=model_id, model_uuid=model_id)
+            _save_model(bundle, metadata, Path(directory))
             client.log_model_artifacts(model_id, directory)
     except Exception:
         with suppress(Exception):  # the store itself may be gone
@@ -52,4 +57,5 @@ def log_model(store: MlflowStore, run_id: str, bundle: ModelBundle, params: Mapp
 def register_model(store: MlflowStore, model_uri: str, name: str) -> str:
     """Add a version to the registered model `name`, and return that version's URI."""
     with store.allow_transfer():  # some registries copy the files
-        return f"models:/{name}/{mlflow.register_model(model_uri, name).version}"
+        version = mlflow.register_model(model_uri, name).version
+    return f"models:/{name}/{version}"

@@ -22,12 +22,17 @@ from yolo_postopt.utils.errors import PostoptError
 with require_ultralytics():
     from yolo_postopt.integrations.ultralytics.modes.serving import ImagePredictor
 
-_INPUT_COLUMN, _OUTPUT_COLUMN = "image", "detections"
+_INPUT_COLUMN = "image"
+_OUTPUT_COLUMN = "detections"
 
 
 def create_signature(task: str) -> ModelSignature:
-    """The input is a string, because MLflow decodes the base64 of a binary column in some request formats only."""
-    corners = [f"{axis}{index + 1}" for index in range(4 if task == "obb" else 2) for axis in "xy"]
+    """Return the schema of a request and of its response.
+
+    The input is a string, because MLflow decodes the base64 of a binary column in some request formats only.
+    """
+    corner_count = 4 if task == "obb" else 2
+    corners = [f"{axis}{index + 1}" for index in range(corner_count) for axis in "xy"]
     points = [Property(axis, Array("double")) for axis in "xy"]
     properties = [
         Property("name", "string"),
@@ -38,7 +43,8 @@ def create_signature(task: str) -> ModelSignature:
     if task == "segment":
         properties.append(Property("segments", Object(points)))
     elif task == "pose":
-        properties.append(Property("keypoints", Object([*points, Property("visible", Array("double"), False)])))
+        visibility = Property("visible", Array("double"), required=False)
+        properties.append(Property("keypoints", Object([*points, visibility])))
     return ModelSignature(
         Schema([ColSpec("string", _INPUT_COLUMN)]),
         Schema([ColSpec(Array(Object(properties)), _OUTPUT_COLUMN)]),
@@ -47,13 +53,13 @@ def create_signature(task: str) -> ModelSignature:
 
 
 def create_input_example() -> pd.DataFrame:
-    """A blank image: MLflow's UI shows the example as the format of a request."""
+    """Return a request with a blank image, which MLflow's UI shows as the format of a request."""
     _, content = cv2.imencode(".png", np.zeros((8, 8, 3), np.uint8))
     return pd.DataFrame({_INPUT_COLUMN: [base64.b64encode(content.tobytes()).decode()]})
 
 
 def _decode_base64(value: object) -> bytes:
-    """Bytes are returned unchanged. Text is never read as a path or a URL."""
+    """Return an image file's content from base64 text or from bytes. Text is never read as a path or a URL."""
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
     if not isinstance(value, str):
@@ -65,12 +71,18 @@ def _decode_base64(value: object) -> bytes:
 
 
 def _list_images(column: pd.Series) -> list[object]:
-    """MLflow turns `{"image": [text, text]}` into one row that holds the list."""
-    return [image for cell in column for image in (cell if isinstance(cell, list | tuple | np.ndarray) else [cell])]
+    """Return the images of all rows. MLflow turns `{"image": [text, text]}` into one row that holds the list."""
+    images: list[object] = []
+    for cell in column:
+        if isinstance(cell, list | tuple | np.ndarray):
+            images.extend(cell)
+        else:
+            images.append(cell)
+    return images
 
 
 class RecipeModel:
-    """What MLflow calls, after it has enforced the signature. It is pickled as the path of its files."""
+    """The model that MLflow calls, after it has enforced the signature. It is pickled as the path of its files."""
 
     def __init__(self, predictor: ImagePredictor, data_path: str, model_config: Mapping[str, str]) -> None:
         self._predictor = predictor
@@ -94,7 +106,8 @@ class RecipeModel:
             except PostoptError as error:
                 raise MlflowException.invalid_parameter_value(f"image {index}: {error}") from None
             rows.append(self._predictor.predict_image(image, conf))
-        return pd.DataFrame({_OUTPUT_COLUMN: rows}, model_input.index if len(rows) == len(model_input) else None)
+        row_index = model_input.index if len(rows) == len(model_input) else None
+        return pd.DataFrame({_OUTPUT_COLUMN: rows}, index=row_index)
 
 
 def _load_pyfunc(data_path: str, model_config: Mapping[str, str]) -> RecipeModel:

@@ -4,7 +4,8 @@ import base64
 import hashlib
 import zipfile
 from collections.abc import Sequence
-from importlib.metadata import distribution, distributions
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
 
 from yolo_postopt.recipe.presets import list_presets
@@ -21,21 +22,30 @@ def get_wheel_path() -> str:
 
 def list_requirements(runtimes: Sequence[str]) -> list[str]:
     """Pin the installed libraries that determine the detections. A local version, as in `+cpu`, is not on PyPI."""
-    pins = {
-        name: installed.version.partition("+")[0]
-        for name in (*_PINNED_DISTRIBUTIONS, *runtimes)
-        if (installed := next(iter(distributions(name=name)), None))
-    }
+    pins = {}
+    for name in (*_PINNED_DISTRIBUTIONS, *runtimes):
+        with suppress(PackageNotFoundError):
+            pins[name] = distribution(name).version.partition("+")[0]
     return [*(f"{name}=={version}" for name, version in pins.items()), get_wheel_path()]
 
 
+def _read_package_files() -> dict[str, bytes]:
+    """Return the content of the installed package and of its presets, by path within a wheel."""
+    package_directory = Path(__file__).parents[2]
+    files = {}
+    for file in sorted(package_directory.rglob("*.*")):
+        if file.suffix in _PACKAGED_SUFFIXES:
+            files[file.relative_to(package_directory.parent).as_posix()] = file.read_bytes()
+    for file in list_presets().values():
+        files[f"yolo_postopt_presets/{file.name}"] = file.read_bytes()
+    return files
+
+
 def write_wheel(path: Path) -> None:
-    """Pack the installed package and its presets: an installation has no build files, and there is no call for this."""
-    package, installed = Path(__file__).parents[2], distribution("yolo-postopt")
-    paths = (file for file in sorted(package.rglob("*.*")) if file.suffix in _PACKAGED_SUFFIXES)
-    files = {file.relative_to(package.parent).as_posix(): file.read_bytes() for file in paths}
-    files |= {f"yolo_postopt_presets/{file.name}": file.read_bytes() for file in list_presets().values()}
+    """Pack the installed package and its presets. A build tool cannot, because an installation has no build files."""
+    installed = distribution("yolo-postopt")
     dist_info = f"yolo_postopt-{installed.version}.dist-info"
+    files = _read_package_files()
     files[f"{dist_info}/METADATA"] = (installed.read_text("METADATA") or "").encode()
     files[f"{dist_info}/WHEEL"] = _WHEEL_METADATA
     record = [f"{name},sha256={_encode_digest(content)},{len(content)}\n" for name, content in files.items()]
