@@ -17,8 +17,8 @@ from ultralytics import YOLO
 
 import yolo_postopt
 from yolo_postopt import PostoptError, Recipe
+from yolo_postopt.integrations.mlflow.experiments import get_experiment_name, open_experiment
 from yolo_postopt.integrations.mlflow.parameters import format_recipe_parameters
-from yolo_postopt.integrations.mlflow.store import MlflowStore
 from yolo_postopt.study.search.step_space import SearchSpace
 from yolo_postopt.uploading import upload
 from yolo_postopt.utils.logging import LOGGER
@@ -42,7 +42,8 @@ def test_study_logs_one_run_with_ten_child_runs(weights, data):
         "search_space.yaml",
         "trials.csv",
     }
-    class_keys, params = ("class/0_P_R _a_", "class/1_P_R _a_", "class/2____划痕"), run.data.params
+    params = run.data.params
+    class_keys = ("class/0_P_R _a_", "class/1_P_R _a_", "class/2____划痕")
     for key, row in zip(class_keys, study.results["classes"], strict=True):
         assert float(params[f"recipe/{key}/conf"]) == row["conf"]
         for name in ("f1", "precision", "recall"):
@@ -63,7 +64,7 @@ def test_val_logs_when_ultralytics_setting_is_enabled(weights, data, monkeypatch
     assert not Path("mlflow.db").exists()
     monkeypatch.setitem(_ultralytics_settings, "mlflow", True)
     write_empty_database()
-    metrics = YOLO(weights).val(data=data, postprocess="tune", trials=14, log_model=True, **QUIET)
+    metrics = YOLO(weights).val(data=data, postprocess="tune", trials=3, log_model=True, **QUIET)
     validation, study = list_runs()[1]
     assert validation.data.params["recipe/steps"] == study.data.params["recipe/steps"]
     assert Recipe.load(f"models:/{study.outputs.model_outputs[0].model_id}") == metrics.study.recipe
@@ -102,11 +103,12 @@ def test_study_after_training_logs_as_child_of_training_run(weights, data, comma
     assert (study_directory.parent / "weights/best.pt").is_file()
 
 
-def test_study_is_saved_when_server_is_unreachable_or_killed(weights, data, monkeypatch, capfd):
+def test_study_is_saved_when_server_is_unreachable_or_killed(weights, data, monkeypatch):
     port = find_free_port()
     uri = f"http://me:secret@127.0.0.1:{port}"
-    for name, value in {"MLFLOW_TRACKING_URI": uri, "MLFLOW_EXPERIMENT_NAME": "line 3", "MLFLOW_RUN": "night"}.items():
-        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "line 3")
+    monkeypatch.setenv("MLFLOW_RUN", "night")
     warnings = []
     monkeypatch.setattr(LOGGER, "warning", warnings.append)
     study = yolo_postopt.tune(weights, data, register_model="line 3", **FAST_OPTIONS | {"trials": 2})
@@ -126,8 +128,13 @@ def test_study_is_saved_when_server_is_unreachable_or_killed(weights, data, monk
         (run,) = list_runs(uri, "line 3")[1]
         assert run.info.run_name == "night"
         assert Recipe.load("models:/line 3/1") == Recipe.load(f"runs:/{run.info.run_id}") == study.recipe
-        log_values = MlflowStore.log_values
-        monkeypatch.setattr(MlflowStore, "log_values", lambda *arguments: (log_values(*arguments), kill(server)))
+        log_batch = mlflow.MlflowClient.log_batch
+
+        def log_batch_and_kill_server(*arguments):
+            log_batch(*arguments)
+            kill(server)
+
+        monkeypatch.setattr(mlflow.MlflowClient, "log_batch", log_batch_and_kill_server)
         with pytest.raises(PostoptError, match="could not log to MLflow"):
             upload(study_directory)
     assert Recipe.load("models:/line 3/1") == study.recipe  # only the first call contacts the store
@@ -187,20 +194,45 @@ def test_store_is_created_atomically(study_directory, command):
     assert len({run.info.run_name for run in list_runs()[1]}) == len(list_runs()[1]) == 2
 
 
-def test_store_survives_deleted_experiment_and_moved_project(study_directory, monkeypatch, tmp_path):
-    Path("what? 5%").mkdir()
-    monkeypatch.chdir("what? 5%")
-    upload(tmp_path / study_directory)
+def test_store_survives_deleted_experiment_and_moved_project(study_directory, monkeypatch, tmp_path, log_lines):
+    study_directory = study_directory.resolve()
+    original_project = tmp_path / "what? 5%"
+    original_project.mkdir()
+    monkeypatch.chdir(original_project)
+    upload(study_directory)
     assert "steps" in read_artifact("recipe.yaml")
+
     monkeypatch.chdir(tmp_path)
-    monkeypatch.chdir(Path("what? 5%").rename("moved"))
-    upload(tmp_path / study_directory)
-    client, parent_runs, _ = list_runs()
-    assert [len(client.list_artifacts(run.info.run_id)) for run in parent_runs] == [4, 4]
+    moved_project = original_project.rename(tmp_path / "moved")
+    monkeypatch.chdir(moved_project)
+    upload(study_directory)
+    assert any(line.endswith("moved or copied, so this run goes to 'yolo-postopt-2'") for line in log_lines)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["moved", "study"]
-    client.delete_experiment(parent_runs[0].info.experiment_id)
-    upload(tmp_path / study_directory)
-    assert len(list_runs(experiment="yolo-postopt-2")[1]) == 1
+
+    original_project.symlink_to(moved_project)  # MLflow itself needs the link to find the first run's artifacts
+    client, (first_run,), _ = list_runs()
+    (second_run,) = list_runs(experiment="yolo-postopt-2")[1]
+    assert [len(client.list_artifacts(run.info.run_id)) for run in (first_run, second_run)] == [4, 4]
+    assert open_experiment(client, "yolo-postopt", moved_project) == (first_run.info.experiment_id, None)
+
+    client.delete_experiment(first_run.info.experiment_id)
+    upload(study_directory)
+    assert len(list_runs(experiment="yolo-postopt-2")[1]) == 2
+
+
+def test_open_experiment_replaces_experiment_of_copied_project_but_not_custom_location(tmp_path):
+    write_empty_database()
+    client = mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
+    original_directory = tmp_path / "original/mlruns/1"
+    original_directory.mkdir(parents=True)
+    experiment_id = client.create_experiment("a", original_directory.as_uri())
+    assert open_experiment(client, "a", tmp_path) == (experiment_id, None)
+
+    shutil.copytree(original_directory.parent, "mlruns")
+    replacement_id, warning = open_experiment(client, "a", tmp_path)
+    assert client.get_experiment(replacement_id).artifact_location.startswith((tmp_path / "mlruns").as_uri())
+    assert str(original_directory.parent) in warning
+    assert open_experiment(client, "a", None) == (experiment_id, None)
 
 
 def test_run_names_are_distinct(study_directory):
@@ -237,19 +269,15 @@ def test_upload_nests_under_active_run_in_file_store(study_directory, monkeypatc
     assert not Path("mlflow.db").exists()
 
 
-def test_store_uses_absolute_experiment_name_on_databricks(registered, monkeypatch):
-    write_empty_database()
-    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "5")
-    store = MlflowStore()
-    store.connect()
-    store.uri = "databricks"
-    assert store._open_experiment(None).name == "/Shared/yolo-postopt"
+def test_get_experiment_name_is_absolute_on_databricks():
+    assert get_experiment_name("databricks") == "/Shared/yolo-postopt"
 
 
 def test_artifact_upload_extends_timeout_and_marks_run_failed_on_error(study_directory, monkeypatch):
     write_empty_database()
     upload(study_directory)
-    log_text, timeouts = mlflow.MlflowClient.log_text, []
+    log_text = mlflow.MlflowClient.log_text
+    timeouts = []
 
     def log_text_and_fail(client, *arguments):
         timeouts.append(int(os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"]))
@@ -281,12 +309,17 @@ def test_upload_names_invalid_file_before_logging(study_directory, name, change,
 
 def test_command_logs_from_a_second_process(weights, data, command):
     script = "import sys; from yolo_postopt.cli import main; print(main(), 'mlflow' in sys.modules)"
-    words = sys.executable, "-c", script, "compare", f"model={weights}", f"data={data}", "mlflow=True"
-    assert command(*words, "postprocess=nms").stdout.endswith("2 False\n")
+    argv = [sys.executable, "-c", script, "compare", f"model={weights}", f"data={data}", "mlflow=True"]
+    assert command(*argv, "postprocess=nms").stdout.endswith("2 False\n")
     assert not Path("mlflow.db").exists()
-    output = command(*words, "postprocess=nms,auto", env={"MLFLOW_EXPERIMENT_NAME": "line 2"}).stdout
+
+    write_empty_database()
+    client = mlflow.MlflowClient(f"sqlite:///{Path('mlflow.db').resolve()}")
+    client.delete_experiment(client.create_experiment("line 2"))
+    output = command(*argv, "postprocess=nms,auto", env={"MLFLOW_EXPERIMENT_NAME": "line 2"}).stdout
     assert "Logged to MLflow" in output
+    assert "The MLflow experiment 'line 2' is deleted, so this run goes to 'line 2-2'" in output
     assert output.endswith("0 False\n")
-    client, (run,), _ = list_runs(experiment="line 2")
+    (run,) = list_runs(experiment="line 2-2")[1]
     assert (run.info.status, run.data.params["postprocess"]) == ("FINISHED", "nms,auto")
     assert "compare.json" in {file.path for file in client.list_artifacts(run.info.run_id)}

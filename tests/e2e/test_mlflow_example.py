@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers.browser import assert_slider_shows, open_browser
+from helpers.browser import assert_slider_shows, launch_browser, open_page
 from helpers.servers import find_free_port, run_process, wait_until
 
 from yolo_postopt import Recipe
@@ -45,12 +45,13 @@ def test_example_is_small_and_has_no_absolute_path():
 
 def test_mlflow_ui_shows_run_children_and_artifacts(ui_url):
     results = json.loads((EXAMPLE / "demo/results.json").read_text(encoding="utf-8"))
-    with open_browser(ui_url.partition("#")[0], width=1500) as (page, _):
+    base_url = ui_url.partition("#")[0]
+    with launch_browser() as browser, open_page(browser, base_url, width=1500) as (page, _):
         page.set_default_timeout(60_000)
         page.goto(ui_url)
         run = page.get_by_role("link", name="mlruns_example/demo", exact=True)
         run.wait_for()
-        page.goto(ui_url.partition("#")[0] + run.get_attribute("href"))
+        page.goto(base_url + run.get_attribute("href"))
         children = page.get_by_role("link", name=re.compile(r"^trial \d+: "))
         children.first.wait_for()
         assert children.count() == MAX_CHILD_RUNS

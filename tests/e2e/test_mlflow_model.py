@@ -100,12 +100,15 @@ def list_python_inputs(images):
 @pytest.mark.usefixtures("_empty_store")
 def test_served_model_returns_detections_of_predict(weights, data, run_cli):
     assert run_cli("tune", f"model={weights}", f"data={data}", "trials=6", "plots=False", "register_model=a")[0] == 0
-    port, recipe, model = find_free_port(), "runs/postopt/tune/recipe.yaml", YOLO(weights)
+    port = find_free_port()
+    recipe = "runs/postopt/tune/recipe.yaml"
+    model = YOLO(weights)
     files = [*list_images(data, "test", 6), "wide.jpg", "deep.tiff", "blank.png"]
     cv2.imwrite("wide.jpg", cv2.resize(cv2.imread(files[0]), (333, 150)))
     cv2.imwrite("deep.tiff", cv2.imread(files[1], cv2.IMREAD_GRAYSCALE).astype(np.uint16) * 257)
     cv2.imwrite("blank.png", np.zeros((40, 50, 3), np.uint8))
-    images, expected = list(map(encode_file, files)), list_expected_rows(model, files, recipe)
+    images = list(map(encode_file, files))
+    expected = list_expected_rows(model, files, recipe)
     assert expected[-1] == {"detections": []}
 
     def post_request(**body):
@@ -141,15 +144,18 @@ def test_served_model_returns_detections_of_predict(weights, data, run_cli):
 @pytest.mark.parametrize("kind", ["segment", "pose", "obb"])
 def test_logged_model_returns_detections_of_predict(kind, tmp_path):
     weights, data = write_model_and_data(kind, tmp_path, scenes=6)
-    study, files = yolo_postopt.tune(weights, data, log_model=True, trials=1, plots=False), list_images(data, count=2)
+    study = yolo_postopt.tune(weights, data, log_model=True, trials=1, plots=False)
+    files = list_images(data, count=2)
     assert_model_returns(list_expected_rows(YOLO(weights), files, study.recipe), copy_logged_model(), files)
 
 
 @pytest.mark.usefixtures("_empty_store")
 def test_logged_model_holds_export_and_requires_its_runtime(weights, data):
-    export, files = YOLO(shutil.copy(weights, "best.pt")).export(format="onnx", simplify=False), list_images(data)[:2]
+    export = YOLO(shutil.copy(weights, "best.pt")).export(format="onnx", simplify=False)
+    files = list_images(data, count=2)
     study = yolo_postopt.tune(export, data, log_model=True, fraction=0.25, **FAST_OPTIONS)
-    expected, directory = list_expected_rows(YOLO(export), files, study.recipe), copy_logged_model()
+    expected = list_expected_rows(YOLO(export), files, study.recipe)
+    directory = copy_logged_model()
     Path(export).unlink()
     assert_model_returns(expected, directory, files)
     assert "\nonnxruntime==" in (directory / "requirements.txt").read_text()
@@ -159,13 +165,16 @@ def test_logged_model_holds_export_and_requires_its_runtime(weights, data):
 def test_logged_model_has_weights_from_memory_and_nothing_local(weights, data, tmp_path, command):
     for name in ("pyproject.toml", "uv.lock"):
         Path(name).write_text(f"# {tmp_path}")
-    model, files = YOLO(shutil.copy(weights, tmp_path)), list_images(data, count=2)
+    model = YOLO(shutil.copy(weights, tmp_path))
+    files = list_images(data, count=2)
     model.ckpt["train_args"] |= {"data": data, "project": str(tmp_path)}
-    model.model.args["data"], model.model.yaml["yaml_file"] = data, str(tmp_path / "model.yaml")
+    model.model.args["data"] = data
+    model.model.yaml["yaml_file"] = str(tmp_path / "model.yaml")
     with torch.no_grad():
         next(model.model.parameters()).mul_(1.0001)  # half precision would round this away
     study = yolo_postopt.tune(model, data, log_model=True, **FAST_OPTIONS)
-    expected, directory = list_expected_rows(model, files, study.recipe), copy_logged_model()
+    expected = list_expected_rows(model, files, study.recipe)
+    directory = copy_logged_model()
     assert expected != list_expected_rows(YOLO(weights), files, study.recipe)
     assert_model_returns(expected, directory, files)
     for file in filter(Path.is_file, directory.rglob("*")):
@@ -173,18 +182,8 @@ def test_logged_model_has_weights_from_memory_and_nothing_local(weights, data, t
     assert (directory / "data/yolo/weights/seeds.pt").read_bytes().count(b"train_args") == 1  # it is not compressed
 
     wheel = (directory / "requirements.txt").read_text().split()[-1]
-    process = command(
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--no-deps",
-        "--no-index",
-        "--no-compile",
-        "-t",
-        "site",
-        directory / wheel,
-    )
+    pip_options = ["--no-deps", "--no-index", "--no-compile", "--target", "site"]
+    process = command(sys.executable, "-m", "pip", "install", *pip_options, directory / wheel)
     assert process.returncode == 0, process.stdout
     assert Path("site/yolo_postopt/integrations/mlflow/pyfunc.py").is_file()
     data_files = {"yolo_postopt_presets/nms.yaml", "yolo_postopt/steps/priors/1.npz"}
@@ -205,8 +204,8 @@ def test_ensemble_members_travel_with_model_and_uri(weights, data):
         model = YOLO(weights)
         next(model.model.parameters()).data.mul_(1 + index / 20)
         Path(str(index)).mkdir()
-        model.save(path := f"{index}/best.pt")
-        members.append(path)
+        members.append(f"{index}/best.pt")
+        model.save(members[-1])
     study = yolo_postopt.tune(members, data, mlflow=False, pad=0, fraction=0.25, trials=1, plots=False)
     recipe = study.recipe.replace(views=[{}, {"model": str(Path(members[2]).resolve())}], steps=["wbf"])
     recipe.save(study.save_dir / "recipe.yaml")
@@ -218,7 +217,8 @@ def test_ensemble_members_travel_with_model_and_uri(weights, data):
     with pytest.raises(PostoptError, match=r"'2/best\.pt' does not exist; pass the tuned model as model="):
         upload(study.save_dir, log_model=True)
 
-    directory, (with_model, without_model) = copy_logged_model(), list_runs()[1]
+    directory = copy_logged_model()
+    with_model, without_model = list_runs()[1]
     assert len(list(directory.rglob("*.pt"))) == 2
     assert "model: members/3/best.pt" in (directory / "data/yolo/recipe.yaml").read_text()
     assert_model_returns(expected, directory, files)
@@ -228,23 +228,27 @@ def test_ensemble_members_travel_with_model_and_uri(weights, data):
 
 
 def test_uris_select_recipe_in_moved_default_store(weights, data, monkeypatch, tmp_path, run_cli):
-    monkeypatch.chdir(Path(shutil.copytree(Path(__file__).parents[1] / "helpers/format_1", "old 5%/study")).parent)
+    shutil.copytree(Path(__file__).parents[1] / "helpers/format_1", "old 5%/study")
+    monkeypatch.chdir("old 5%")
     write_empty_database()
     Path("mlruns/0").mkdir(parents=True)
     Path("mlruns/0/meta.yaml").touch()  # MLflow's own default then becomes this file store
     first = Recipe.load("study/recipe.yaml")
     upload("study", register_model="seeds", model=weights)
-    (second := first.replace_conf(0.6)).save("study/recipe.yaml")
+    second = first.replace_conf(0.6)
+    second.save("study/recipe.yaml")
     upload("study", register_model="seeds", model=weights)
     monkeypatch.chdir(tmp_path)
     monkeypatch.chdir(Path("old 5%").rename("moved"))
     client, (_, run), (child, *_) = list_runs()
     client.set_registered_model_alias("seeds", "champion", "2")
-    run_uri, model_uri = f"runs:/{run.info.run_id}", f"models:/{run.outputs.model_outputs[0].model_id}"
+    run_uri = f"runs:/{run.info.run_id}"
+    model_uri = f"models:/{run.outputs.model_outputs[0].model_id}"
     assert list(map(Recipe.load, ["models:/seeds/1", model_uri, run_uri, f"{run_uri}/recipe.yaml"])) == [first] * 4
     assert Recipe.load("models:/seeds@champion") == Recipe.load("models:/seeds/latest") == second
 
-    model, files = YOLO(weights), list_images(data, count=1)
+    model = YOLO(weights)
+    files = list_images(data, count=1)
     assert_same_results(*(model.predict(files, postprocess=recipe) for recipe in ("models:/seeds/2", second)))
     assert run_cli("predict", f"model={weights}", f"source={files[0]}", f"postprocess={run_uri}", "save=False")[0] == 0
     rows = yolo_postopt.compare(weights, data, f"{run_uri},models:/seeds@champion", mlflow=False, fraction=0.25)
@@ -285,7 +289,7 @@ def test_infeasible_recipe_is_logged_without_a_model(weights, data, log_lines):
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("command_line", "message"),
     [
         ("tune predictions=a.json labels=b.json log_model=True", "log_model= needs a model"),
         ("tune predictions=a.json labels=b.json register_model=a", "register_model= needs a model"),
@@ -296,8 +300,8 @@ def test_infeasible_recipe_is_logged_without_a_model(weights, data, log_lines):
         ("upload study=a register_model=True", "expected the name of a registered model"),
     ],
 )
-def test_model_options_reject_conflict_before_loading(run_cli, words, message):
-    exit_status, error = run_cli(*words.split())
+def test_model_options_reject_conflict_before_loading(run_cli, command_line, message):
+    exit_status, error = run_cli(*command_line.split())
     assert exit_status == 2
     assert message in error
 

@@ -7,26 +7,40 @@ import pytest
 
 
 @contextmanager
-def open_browser(allowed_prefix, width=1280):
-    """Yield a page and a list of its errors, dialogs and aborted requests (any URL without `allowed_prefix`)."""
-    sync_api, executable = pytest.importorskip("playwright.sync_api"), shutil.which("chromium")
+def launch_browser():
+    sync_api = pytest.importorskip("playwright.sync_api")
+    executable = shutil.which("chromium")
     if executable is None:
         pytest.skip("chromium is not installed")
+    with sync_api.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=executable)
+
+
+@contextmanager
+def open_page(browser, allowed_prefix, width=1280):
+    """Yield a page and a list of its errors, dialogs and aborted requests (any URL without `allowed_prefix`)."""
     errors = []
 
-    def handle_request(request):
-        if request.request.url.startswith(allowed_prefix):
-            request.continue_()
+    def handle_request(route):
+        if route.request.url.startswith(allowed_prefix):
+            route.continue_()
         else:
-            errors.append(request.request.url)
-            request.abort()
+            errors.append(route.request.url)
+            route.abort()
 
-    with sync_api.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=executable).new_page(viewport={"width": width, "height": 900})
+    def handle_console_message(message):
+        if message.type == "error":
+            errors.append(message.text)
+
+    def handle_dialog(dialog):
+        errors.append(dialog.message)
+        dialog.dismiss()
+
+    with browser.new_page(viewport={"width": width, "height": 900}) as page:
         page.route("**/*", handle_request)
-        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+        page.on("console", handle_console_message)
         page.on("pageerror", errors.append)
-        page.on("dialog", lambda dialog: (errors.append(dialog.message), dialog.dismiss()))
+        page.on("dialog", handle_dialog)
         yield page, errors
 
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers.browser import assert_slider_shows, open_browser
+from helpers.browser import assert_slider_shows, launch_browser, open_page
 from helpers.inputs import (
     SPECIAL_FILE_PREFIX,
     SPECIAL_NAMES,
@@ -16,6 +16,7 @@ from helpers.inputs import (
     create_detections,
     write_coco_files,
 )
+from helpers.mlflow_stores import list_runs, write_empty_database
 from ultralytics import YOLO
 
 import yolo_postopt
@@ -30,10 +31,16 @@ FAST_OPTIONS = {"trials": 14, "mlflow": False}
 FALSE_POSITIVE_TYPES = ("Duplicate", "Wrong class", "Poor location", "Background")
 
 
+@pytest.fixture(scope="module")
+def browser():
+    with launch_browser() as browser:
+        yield browser
+
+
 @contextmanager
-def open_report(study, width=1280):
+def open_report(browser, study, width=1280):
     url = (study.save_dir / "report.html").as_uri()
-    with open_browser(url, width) as (page, errors):
+    with open_page(browser, url, width) as (page, errors):
         page.goto(url)
         yield page
     assert not errors
@@ -62,9 +69,9 @@ def study(weights, data, tmp_path_factory):
     return yolo_postopt.tune(weights, data, project=tmp_path_factory.mktemp("report"), holdout="test", **FAST_OPTIONS)
 
 
-def test_report_is_complete_and_matches_results(study):
+def test_report_is_complete_and_matches_results(browser, study):
     assert (study.save_dir / "report.html").stat().st_size < 5_000_000
-    with open_report(study) as page:
+    with open_report(browser, study) as page:
         assert page.inner_text("h1") == "Use the tuned recipe"
         assert page.inner_text("#command") == study.results["command"]
         assert_page_matches_results(page, study.results)
@@ -81,9 +88,9 @@ def test_report_is_complete_and_matches_results(study):
         assert page.locator("#images figure").count() >= 4
 
 
-def test_slider_matches_val_at_same_conf(study, weights, data):
+def test_slider_matches_val_at_same_conf(browser, study, weights, data):
     val_metrics = YOLO(weights).val(data=data, postprocess=study.recipe, conf=0.6, plots=False).at_thresholds
-    with open_report(study) as page:
+    with open_report(browser, study) as page:
         stops = [stop["conf"] for stop in json.loads(page.text_content("#stops"))["stops"]]
         page.fill("#conf", str(stops.index(0.25)))
         assert_slider_shows(page, "baseline", study.baseline, study.results["images"])
@@ -95,8 +102,8 @@ def test_slider_matches_val_at_same_conf(study, weights, data):
         assert_slider_shows(page, "tuned", study.tuned, study.results["images"])
 
 
-def test_report_fits_narrow_viewport(study):
-    with open_report(study, width=360) as page:
+def test_report_fits_narrow_viewport(browser, study):
+    with open_report(browser, study, width=360) as page:
         assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
@@ -111,25 +118,25 @@ def test_report_fits_narrow_viewport(study):
     ],
     ids=["single_trial", "cost", "constraint", "custom_objective", "views"],
 )
-def test_report_matches_results_for_other_study_options(weights, data, options):
-    study = yolo_postopt.tune(weights, data, **FAST_OPTIONS | options)
-    with open_report(study) as page:
+def test_report_matches_results_for_other_study_options(browser, weights, data, options):
+    study = yolo_postopt.tune(weights, data, **FAST_OPTIONS | {"trials": 4} | options)
+    with open_report(browser, study) as page:
         assert_page_matches_results(page, study.results)
 
 
-def test_report_of_coco_files_has_no_images():
+def test_report_of_coco_files_has_no_images(browser):
     write_coco_files("predictions.json", "gt.json")
     study = yolo_postopt.tune(predictions="predictions.json", labels="gt.json", **FAST_OPTIONS)
-    with open_report(study) as page:
+    with open_report(browser, study) as page:
         assert_page_matches_results(page, study.results)
         assert page.locator("#images figure").count() == 0
         assert page.inner_text("#heat tr:has(td.baseline) th") == "no NMS"
 
 
-def test_report_states_sample_size_of_large_capture(weights, data, monkeypatch):
+def test_report_states_sample_size_of_large_capture(browser, weights, data, monkeypatch):
     monkeypatch.setattr(diagnostics, "MAX_IMAGES", 25)
-    study = yolo_postopt.tune(weights, data, **FAST_OPTIONS)
-    with open_report(study) as page:
+    study = yolo_postopt.tune(weights, data, **FAST_OPTIONS | {"trials": 4})
+    with open_report(browser, study) as page:
         assert "a random 25 of the 40 images" in page.inner_text("#errors")
         assert_slider_shows(page, "tuned", study.tuned, 40)
 
@@ -139,20 +146,18 @@ def test_tune_skips_report_when_plots_is_false(weights, data):
     assert {file.name for file in study.save_dir.iterdir()} == {"recipe.yaml", "results.json", "trials.csv"}
 
 
-def test_report_escapes_special_names(weights, data, tmp_path):
-    from mlflow import MlflowClient
-
-    study = yolo_postopt.tune(
-        *copy_with_special_names(weights, data, tmp_path), trials=14, name="<script>", mlflow=True
-    )
-    with open_report(study) as page:
+def test_report_escapes_special_names(browser, weights, data, tmp_path):
+    write_empty_database()
+    special_weights, special_data = copy_with_special_names(weights, data, tmp_path)
+    study = yolo_postopt.tune(special_weights, special_data, trials=4, name="<script>", mlflow=True)
+    with open_report(browser, study) as page:
         assert page.locator("#classes th.name").all_inner_texts() == list(SPECIAL_NAMES)
         assert page.locator("figcaption").first.inner_text().startswith(SPECIAL_FILE_PREFIX)
         tooltips = page.locator("polygon title").all_text_contents()
         assert all(any(tooltip.startswith(name) for tooltip in tooltips) for name in SPECIAL_NAMES)
         assert page.locator("script").count() == 2
-    client = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
-    (run,) = (run for run in client.search_runs(["1"]) if run.info.run_name == "<script>")
+    client, runs, _ = list_runs()
+    (run,) = (run for run in runs if run.info.run_name == "<script>")
     assert len([key for key in run.data.metrics if key.startswith("class/") and key.endswith("/f1")]) == 3
     assert "report.html" in [artifact.path for artifact in client.list_artifacts(run.info.run_id)]
 

@@ -77,7 +77,7 @@ def _format_value(value: Any) -> str:
 
 def _collect_step_fields(recipe: RecipeConfig) -> dict[str, Any]:
     """Return the fields of all steps, other than fitted ones. A repeated step is numbered, as in `nms_2/iou`."""
-    values = {}
+    values: dict[str, Any] = {}
     occurrences: Counter[str] = Counter()
     for step in recipe.steps:
         occurrences[step.name] += 1
