@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from yolo_postopt.inference.tiling import MIN_MERGED_SCORE, merge_truncated_boxes
-from yolo_postopt.ops.numba.sorting import argsort_descending
+from yolo_postopt.inference.tiling import MIN_MERGED_SCORE
+from yolo_postopt.ops.boxes import merge_truncated_boxes, sort_by_score
 from yolo_postopt.structures.candidates import CandidateFilter, Candidates
 from yolo_postopt.structures.detections import Detections
 from yolo_postopt.structures.image_transform import ImageTransform
@@ -66,7 +66,7 @@ def decode_outputs(
         first_outputs = outputs
     else:
         detections, first_outputs = _merge_passes(per_pass, outputs)
-    detections = detections.take(argsort_descending(detections.scores, detections.offsets), detections.offsets)
+    detections = sort_by_score(detections)
     detections.index = np.arange(len(detections))
     image_sizes = np.array([output.transform.image_region[2:] for output in first_outputs], np.float32)
     candidates = Candidates(

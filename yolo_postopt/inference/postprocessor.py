@@ -6,9 +6,9 @@ import numpy as np
 
 from yolo_postopt.inference.decoding import ForwardOutput, decode_outputs
 from yolo_postopt.inference.plan import Plan, PlanStep, UntunedClasses
+from yolo_postopt.ops.boxes import merge_by_score, replace_scores
 from yolo_postopt.ops.dispatch import is_member, look_up, may_be_any
 from yolo_postopt.ops.image_scores import compute_image_scores
-from yolo_postopt.ops.numba.sorting import merge_by_score, replace_scores
 from yolo_postopt.ops.trust import TrustTables, compute_decision_scores, compute_trust, discount_additions, fade_scores
 from yolo_postopt.structures.candidates import CandidateFilter, Candidates
 from yolo_postopt.structures.detections import Detections

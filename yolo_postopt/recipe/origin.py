@@ -18,7 +18,7 @@ class ClassExpectation(StrictModel):
     """The out-of-fold metrics of one class.
 
     Attributes:
-        groups: The `min_sample_size` of its recall.
+        groups: The sample size of its recall if all labels in a group of images had the same outcome.
         recall: Its recall and the effective sample size.
         precision: Its precision and the effective sample size.
         f1_gain: Its gain in F1 over Ultralytics' NMS, and the standard error.

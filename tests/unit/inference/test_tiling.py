@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from yolo_postopt.inference.tiling import merge_truncated_boxes
+from yolo_postopt.ops.boxes import merge_truncated_boxes
 from yolo_postopt.ops.validation import validate_detections
 
 
