@@ -78,9 +78,13 @@ def read_originals(files: Sequence[str], dataset: Any) -> list[np.ndarray]:
 def get_batch_transforms(batch: dict[str, Any]) -> list[ImageTransform]:
     """Return the transform that the validation loader has applied to each image."""
     input_shape = tuple(batch["img"].shape[2:])
-    return [
-        _create_transform(
-            (0, 0, width, height), (round(width * gain_x), round(height * gain_y)), tuple(padding), input_shape
+    transforms = []
+    for (height, width), ((gain_y, gain_x), padding) in zip(batch["ori_shape"], batch["ratio_pad"], strict=True):
+        transform = _create_transform(
+            crop=(0, 0, width, height),
+            resized_size=(round(width * gain_x), round(height * gain_y)),
+            padding=tuple(padding),
+            input_shape=input_shape,
         )
-        for (height, width), ((gain_y, gain_x), padding) in zip(batch["ori_shape"], batch["ratio_pad"], strict=True)
-    ]
+        transforms.append(transform)
+    return transforms
