@@ -21,7 +21,8 @@ def study(weights, data, tmp_path_factory):
 @pytest.fixture(scope="module")
 def collapsed_weights(weights, tmp_path_factory):
     """The model with far lower scores for its class `apple`."""
-    model, path = YOLO(weights), tmp_path_factory.mktemp("models") / "retrained.pt"
+    model = YOLO(weights)
+    path = tmp_path_factory.mktemp("models") / "retrained.pt"
     with torch.no_grad():
         for branch in model.model.model[-1].cv3:
             branch[-1].bias[list(model.names.values()).index("apple")] -= 5
@@ -41,7 +42,8 @@ def test_check_passes_tuned_model_with_metrics_of_holdout(weights, data, study):
 def test_check_command_fails_names_class_and_logs(collapsed_weights, data, study, run_cli, tmp_path, monkeypatch):
     from mlflow import MlflowClient
 
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{tmp_path}/mlflow.db")
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     arguments = f"model={collapsed_weights}", f"postprocess={study.save_dir / 'recipe.yaml'}", f"data={data}"
     assert run_cli("check", *arguments, "split=test", "mlflow=True")[0] == 1
     results = json.loads(Path("runs/postopt/check/check.json").read_text())
@@ -65,10 +67,10 @@ def test_check_command_fails_names_class_and_logs(collapsed_weights, data, study
     ],
 )
 def test_check_command_rejects_invalid_input(weights, data, run_cli, arguments, message):
-    status, error = run_cli(
-        "check", f"model={weights}", "postprocess=nms", *(a.replace("DATA", data) for a in arguments)
-    )
-    assert (status, message in error) == (2, True)
+    argv = [argument.replace("DATA", data) for argument in arguments]
+    status, error = run_cli("check", f"model={weights}", "postprocess=nms", *argv)
+    assert status == 2
+    assert message in error
     assert not Path("runs/postopt/check").exists()
 
 

@@ -19,13 +19,17 @@ def test_compare_matches_val_for_each_recipe_from_one_capture(weights, data, mon
         Recipe(input=FIXED_INPUT | {"floor": 0.2}, steps=["soft_nms", "vote"], class_conf={"apple": 0.5}, max_det=12),
         Recipe(input=FIXED_INPUT, views=[{"flip": "lr", "pad": 0}, {"weight": 2}, {}], steps=["wbf"], conf=0.3),
     ]
-    captures, capture_split = [], model_split.capture_split
+    captured_views = []
+    capture_split = model_split.capture_split
+
+    def record_capture(split, views):
+        captured_views.append(views)
+        return capture_split(split, views)
+
     monkeypatch.setenv("YOLO_POSTOPT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(
-        model_split, "capture_split", lambda split, views: captures.append(views) or capture_split(split, views)
-    )
+    monkeypatch.setattr(model_split, "capture_split", record_capture)
     rows = compare(weights, data, recipes, split="test", mlflow=False)
-    assert list(map(len, captures)) == [3]
+    assert list(map(len, captured_views)) == [3]
     assert [row["passes"] for row in rows] == [1, 1, 3]
     for recipe, row in zip(recipes, rows, strict=True):
         val_metrics = YOLO(weights).val(data=data, split="test", postprocess=recipe, plots=False)

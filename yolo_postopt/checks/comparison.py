@@ -1,22 +1,41 @@
 """Comparing several recipes on the same images, each with the first, paired by image."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from yolo_postopt.checks.captured_recipe import CapturedRecipe
+from yolo_postopt.checks.results import ComparedClass, ComparisonRow
+from yolo_postopt.evaluation.capture import Capture
 from yolo_postopt.evaluation.groups import ensure_group_count
+from yolo_postopt.evaluation.metrics.counts import MetricArrays
 from yolo_postopt.evaluation.metrics.resampled import ResampledMetrics
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import Estimate, ResamplingWeights
 from yolo_postopt.objectives.config import ObjectiveConfig
-from yolo_postopt.objectives.definitions import create_objective
-from yolo_postopt.study.results import ComparisonRow
+from yolo_postopt.objectives.definitions import Objective, create_objective
+from yolo_postopt.study.results import ConstraintResult
 from yolo_postopt.study.selection import ESTIMATED_METRICS
 from yolo_postopt.utils.errors import PostoptError
 
 _CLASS_GAIN_SIGNS = {"map": 1, "precision": 1, "recall": 1, "f1": 1, "count_error": -1}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Measurement:
+    """One recipe on all resamples, of which the first is the original set of images.
+
+    Attributes:
+        label_counts: The number of ground-truth boxes by class id.
+        milliseconds: The duration of the post-processing per image.
+    """
+
+    metrics: MetricArrays
+    class_metrics: MetricArrays
+    label_counts: list[float]
+    constraints: list[ConstraintResult]
+    milliseconds: float
 
 
 def compare_recipes(
@@ -27,50 +46,84 @@ def compare_recipes(
     config: ObjectiveConfig,
     seed: int,
 ) -> list[ComparisonRow]:
-    """`names` are those of each recipe and of its model. All captures have the same images and classes."""
-    first = ensure_group_count(entries[0].capture)
-    objective = create_objective(config, first.names, first.counted_ground_truth.classes)
-    if cause := objective.find_missing_negatives(first):
+    """Return a row per entry, with its gains over the first. All captures have the same images and classes."""
+    first_capture = ensure_group_count(entries[0].capture)
+    objective = create_objective(config, first_capture.names, first_capture.counted_ground_truth.classes)
+    if cause := objective.find_missing_negatives(first_capture):
         raise PostoptError(cause)
-    weights = ResamplingWeights.from_bootstrap(first, seed, includes_original=True).weights
+    weights = ResamplingWeights.from_bootstrap(first_capture, seed, includes_original=True).weights
 
-    def estimate_gain(values: np.ndarray, reference: np.ndarray, sign: int) -> Estimate:
-        return Estimate.from_bootstrap(sign * (values - reference) + 0.0, first.count_groups())
+    measurements = []
+    for entry in entries:
+        capture = replace(entry.capture.replace_match_iou(config.match_iou), groups=first_capture.groups)
+        measurements.append(
+            _measure_recipe(
+                entry._replace(capture=capture), objective=objective, weights=weights, names=first_capture.names
+            )
+        )
 
-    rows, reference, class_reference = [], None, None
-    for entry, recipe_name, model_name in zip(entries, recipe_names, model_names, strict=True):
-        capture = replace(entry.capture.replace_match_iou(config.match_iou), groups=first.groups)
-        replay, resamples = Replay(capture, entry.view_indices), ResamplingWeights.from_capture(capture, weights)
-        evaluation = replay.evaluate(entry.recipe)
-        scores = ResampledMetrics(evaluation, resamples)
-        metrics, per_class = objective.summarize_scores(scores), scores.compute_class_metrics()
-        reference, class_reference = reference or metrics, class_reference or per_class
-        classes = [
-            {name: column[0, class_id] for name, column in per_class.items()}
-            | {"id": class_id, "name": first.names[class_id], "ground_truth_count": count}
-            | {
-                "gain": {
-                    name: estimate_gain(per_class[name][:, class_id], class_reference[name][:, class_id], sign)
-                    for name, sign in _CLASS_GAIN_SIGNS.items()
-                }
-            }
-            for class_id, count in enumerate(resamples.ground_truth_counts[0].tolist())
-            if count
-        ]
+    first = measurements[0]
+    group_count = first_capture.count_groups()
+    rows = []
+    for index, (entry, measurement) in enumerate(zip(entries, measurements, strict=True)):
+        gains = {
+            name: _estimate_gain(measurement.metrics[name] - first.metrics[name], objective.get_sign(name), group_count)
+            for name in ESTIMATED_METRICS
+        }
         fields = {
-            "postprocess": recipe_name,
-            "model": model_name,
-            "gain": {
-                name: estimate_gain(metrics[name], reference[name], objective.get_sign(name))
-                for name in ESTIMATED_METRICS
-            },
-            "constraints": objective.constraints.test_on_new_images(
-                evaluation.thresholded_matches, resamples, first.names
-            ),
-            "classes": classes,
-            "milliseconds": replay.measure_milliseconds(entry.recipe),
+            **{name: values[0] for name, values in measurement.metrics.items()},
+            "postprocess": recipe_names[index],
+            "model": model_names[index],
+            "gain": gains,
+            "constraints": measurement.constraints,
+            "classes": _compare_classes(measurement, first, first_capture),
+            "milliseconds": measurement.milliseconds,
             "passes": len(entry.view_indices),
             "forward_ms": entry.forward_milliseconds,
         }
-        rows.append(ComparisonRow.model_validate({name: values[0] for name, values in metrics.items()} | fields))
+        rows.append(ComparisonRow.model_validate(fields))
     return rows
+
+
+def _measure_recipe(
+    entry: CapturedRecipe, *, objective: Objective, weights: np.ndarray, names: Sequence[str]
+) -> _Measurement:
+    replay = Replay(entry.capture, entry.view_indices)
+    resamples = ResamplingWeights.from_capture(entry.capture, weights)
+    evaluation = replay.evaluate(entry.recipe)
+    resampled_metrics = ResampledMetrics(evaluation, resamples)
+    return _Measurement(
+        metrics=objective.summarize_scores(resampled_metrics),
+        class_metrics=resampled_metrics.compute_class_metrics(),
+        label_counts=resamples.ground_truth_counts[0].tolist(),
+        constraints=objective.constraints.test_on_new_images(evaluation.thresholded_matches, resamples, names),
+        milliseconds=replay.measure_milliseconds(entry.recipe),
+    )
+
+
+def _compare_classes(measurement: _Measurement, first: _Measurement, capture: Capture) -> list[ComparedClass]:
+    """Return the metrics of each class that has labels, with their gains over `first`."""
+    group_count = capture.count_groups()
+    differences = {name: measurement.class_metrics[name] - first.class_metrics[name] for name in _CLASS_GAIN_SIGNS}
+    classes = []
+    for class_id, label_count in enumerate(measurement.label_counts):
+        if not label_count:
+            continue
+        gains = {
+            name: _estimate_gain(differences[name][:, class_id], sign, group_count)
+            for name, sign in _CLASS_GAIN_SIGNS.items()
+        }
+        fields = {
+            **{name: values[0, class_id] for name, values in measurement.class_metrics.items()},
+            "id": class_id,
+            "name": capture.names[class_id],
+            "ground_truth_count": label_count,
+            "gain": gains,
+        }
+        classes.append(ComparedClass.model_validate(fields))
+    return classes
+
+
+def _estimate_gain(differences: np.ndarray, sign: int, group_count: int) -> Estimate:
+    gains = sign * differences + 0.0  # the addition turns -0.0 into 0.0
+    return Estimate.from_bootstrap(gains, group_count)

@@ -1,7 +1,11 @@
 """The typed results of `check` with labels and of `compare`. An alias is a field's key in the stored file."""
 
-from pydantic import Field, computed_field
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
+from pydantic import Field, InstanceOf, computed_field
+
+from yolo_postopt.checks.findings import Finding
 from yolo_postopt.evaluation.resampling import Estimate
 from yolo_postopt.objectives.outcome import Outcome
 from yolo_postopt.objectives.results import ResultModel
@@ -10,11 +14,17 @@ from yolo_postopt.study.results import ClassMetrics, ClassResult, ConstraintResu
 
 
 class CheckResult(ResultModel):
-    """The outcome of `check`. `failures` has a sentence per failed test, and `undecided` per test without evidence."""
+    """The outcome of `check`.
 
-    failures: list[str]
-    undecided: list[str]
-    notes: list[str]
+    Attributes:
+        failures: A finding per failed test.
+        undecided: A finding per test that has too little evidence.
+        notes: Findings that do not affect the outcome.
+    """
+
+    failures: list[InstanceOf[Finding]] = Field(exclude=True)
+    undecided: list[InstanceOf[Finding]] = Field(exclude=True)
+    notes: list[InstanceOf[Finding]] = Field(exclude=True)
     image_count: int = Field(serialization_alias="images")
 
     @computed_field  # type: ignore[prop-decorator]
@@ -29,9 +39,22 @@ class CheckResult(ResultModel):
     def passed(self) -> bool:
         return self.outcome is Outcome.MET
 
+    def prepend_findings(self, *, undecided: Sequence[Finding] = (), notes: Sequence[Finding] = ()) -> Self:
+        """Return a copy with these findings before its own."""
+        return self.model_copy(update={"undecided": [*undecided, *self.undecided], "notes": [*notes, *self.notes]})
+
+    def to_dict_with_findings(self, format_finding: Callable[[Finding], str]) -> dict[str, Any]:
+        """Return the stored form, in which each finding is the text that `format_finding` returns for it."""
+        return {
+            "failures": list(map(format_finding, self.failures)),
+            "undecided": list(map(format_finding, self.undecided)),
+            "notes": list(map(format_finding, self.notes)),
+            **self.to_dict(),
+        }
+
 
 class AcceptanceResult(CheckResult):
-    """`check` with labels. `baseline` is Ultralytics' NMS, at the thresholds of `origin.stock_conf` if any."""
+    """The result of `check` with labels. `baseline` is Ultralytics' NMS, at any thresholds of `origin.stock_conf`."""
 
     failed_classes: list[str]
     background_image_count: int = Field(serialization_alias="background_images")
@@ -46,6 +69,8 @@ class AcceptanceResult(CheckResult):
 
 
 class ComparedClass(ClassMetrics):
+    """The metrics of one class in a row of `compare.json`."""
+
     id: int
     name: str
     ground_truth_count: int = Field(serialization_alias="labels")

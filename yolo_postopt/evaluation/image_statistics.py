@@ -19,13 +19,13 @@ _MIN_CURVATURE = 0.01  # gray levels; keeps the ratio finite for a blank image
 
 
 class StatisticKey(NamedTuple):
-    """`class_id` is None for all classes together."""
+    """The identifier of a statistic. `class_id` is None for all classes together."""
 
     metric: str
     class_id: int | None = None
 
-    def format(self, names: Sequence[str]) -> str:
-        return self.metric if self.class_id is None else f"{self.metric} of class '{names[self.class_id]}'"
+    def get_class_name(self, names: Sequence[str]) -> str | None:
+        return None if self.class_id is None else names[self.class_id]
 
 
 ImageValues = dict[StatisticKey, np.ndarray]
@@ -49,16 +49,19 @@ def measure_pixels(image: Image.Image, side: int) -> np.ndarray:
     """
     width, height = (max(round(length * side / max(image.size)), _MIN_SIDE) for length in image.size)
     gray = np.asarray(image.convert("L").resize((width, height), Image.Resampling.BILINEAR), np.int16)
-    fine, coarse = (_measure_curvature(gray, lag) + _measure_curvature(gray.T, lag) for lag in (1, _COARSE_LAG))
-    return np.log([gray.mean() + 1, gray.std(dtype=np.float32) + 1, fine / coarse])
+    fine_curvature = _measure_curvature(gray, 1) + _measure_curvature(gray.T, 1)
+    coarse_curvature = _measure_curvature(gray, _COARSE_LAG) + _measure_curvature(gray.T, _COARSE_LAG)
+    return np.log([gray.mean() + 1, gray.std(dtype=np.float32) + 1, fine_curvature / coarse_curvature])
 
 
 def _measure_curvature(gray: np.ndarray, lag: int) -> float:
-    return float(np.abs(gray[: -2 * lag] - 2 * gray[lag:-lag] + gray[2 * lag :]).mean()) + _MIN_CURVATURE
+    """Return the mean absolute second difference along the first axis, between pixels that are `lag` apart."""
+    second_differences = gray[: -2 * lag] - 2 * gray[lag:-lag] + gray[2 * lag :]
+    return float(np.abs(second_differences).mean()) + _MIN_CURVATURE
 
 
 def measure_image_file(file: str, side: int) -> np.ndarray:
-    """Return `measure_pixels` for a file, or NaNs if it is missing or is no 8-bit image."""
+    """Return the logarithms of `PIXEL_METRICS` for a file, or NaNs if it is missing or is not an 8-bit image."""
     try:
         if Path(file).is_file():
             with Image.open(file) as image:
@@ -72,8 +75,11 @@ def measure_image_file(file: str, side: int) -> np.ndarray:
 
 def convert_to_xywh(detections: Detections) -> np.ndarray:
     """Return `(N, 4)` centers and sizes in pixels, without the angle of oriented boxes."""
-    first, second = detections.boxes[:, :2], detections.boxes[:, 2:4]
-    return np.hstack([first, second] if detections.is_rotated else [(first + second) / 2, second - first])
+    if detections.is_rotated:
+        return detections.boxes[:, :4].copy()
+    top_left = detections.boxes[:, :2]
+    bottom_right = detections.boxes[:, 2:4]
+    return np.hstack([(top_left + bottom_right) / 2, bottom_right - top_left])
 
 
 def list_normalized_boxes(detections: Detections, image_sizes: np.ndarray) -> list[np.ndarray]:
@@ -83,7 +89,7 @@ def list_normalized_boxes(detections: Detections, image_sizes: np.ndarray) -> li
 
 
 def compute_image_values(
-    detections: Detections, image_sizes: np.ndarray, pixel_values: np.ndarray, class_ids: Iterable[int]
+    detections: Detections, *, image_sizes: np.ndarray, pixel_values: np.ndarray, class_ids: Iterable[int]
 ) -> ImageValues:
     """Return each statistic's `(image_count,)` values.
 
@@ -97,11 +103,13 @@ def compute_image_values(
     sides = np.sqrt(convert_to_xywh(detections)[:, 2:].clip(1).prod(axis=1))
     log_sizes = np.log(sides / image_sizes.max(axis=1)[detections.get_image_indices()])
     values = {
-        StatisticKey("boxes_per_image"): counts,
+        BOX_COUNT_KEY: counts,
         StatisticKey("empty_fraction"): (counts == 0).astype(np.float64),
         StatisticKey("score"): _average_per_image(detections, detections.scores),
         StatisticKey("box_size"): _average_per_image(detections, log_sizes),
-    } | dict(zip(map(StatisticKey, PIXEL_METRICS), pixel_values.T, strict=True))
+    }
+    for metric, column in zip(PIXEL_METRICS, pixel_values.T, strict=True):
+        values[StatisticKey(metric)] = column
     for class_id in class_ids:
         boxes = detections.filter(detections.classes == class_id)
         values[StatisticKey("boxes_per_image", class_id)] = np.diff(boxes.offsets).astype(np.float64)
@@ -111,4 +119,5 @@ def compute_image_values(
 
 def _average_per_image(detections: Detections, box_values: np.ndarray) -> np.ndarray:
     counts = np.diff(detections.offsets)
-    return np.bincount(detections.get_image_indices(), box_values, len(counts)) / np.where(counts, counts, np.nan)
+    sums = np.bincount(detections.get_image_indices(), box_values, len(counts))
+    return sums / np.where(counts, counts, np.nan)

@@ -42,7 +42,9 @@ def create_reference_statistics(
     detections = Replay(capture, tuple(view_indices)).run(capture.compile(recipe, Mode.PREDICT))
     pixel_values = _measure_pixel_sample(capture, get_pixel_side(recipe), rng)
     class_ids = [] if recipe.input_config.single_cls else _select_classes(capture, detections)
-    values = compute_image_values(detections, capture.candidates.image_sizes, pixel_values, class_ids)
+    values = compute_image_values(
+        detections, image_sizes=capture.candidates.image_sizes, pixel_values=pixel_values, class_ids=class_ids
+    )
     summary = summarize_values(values, capture.get_group_ids())
 
     class_map = ClassMap(capture.names)

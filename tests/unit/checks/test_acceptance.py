@@ -10,9 +10,10 @@ from helpers.synthetic_study import TEST_CAPTURE, run_synthetic_study
 
 from yolo_postopt import Recipe
 from yolo_postopt.checks.acceptance import check_acceptance
-from yolo_postopt.checks.comparison import CapturedRecipe
+from yolo_postopt.checks.captured_recipe import CapturedRecipe
 from yolo_postopt.options import CheckOptions
 from yolo_postopt.recipe.counting import CountingRules
+from yolo_postopt.report.acceptance import serialize_acceptance
 
 BASELINE = Recipe(steps=[{"nms": {"iou": 0.7, "stock": True}}], conf=0.25)
 
@@ -52,7 +53,9 @@ def test_check_names_collapsed_class_only():
 
 def test_check_fails_objective_that_is_worse_than_recorded():
     result = run_check(tune_recipe(objective="cost", miss_cost=5), create_noisy_capture(1, 100, low_confidence_class=1))
-    assert re.fullmatch(r"Here cost per image is [\d.]+, worse than the [\d.]+ recorded.", result.failures[0])
+    assert re.fullmatch(
+        r"Here cost per image is [\d.]+, worse than the [\d.]+ recorded.", serialize_acceptance(result)["failures"][0]
+    )
 
 
 def test_check_fails_broken_constraint_and_leaves_close_one_undecided():
@@ -60,15 +63,15 @@ def test_check_fails_broken_constraint_and_leaves_close_one_undecided():
     recall = run_check(recipe).tuned.recall
     undecided, broken = (run_check(recipe, min_recall=recall + excess) for excess in (0.002, 0.02))
     assert (undecided.outcome, undecided.passed, undecided.constraints[0].is_met) == ("undecided", False, False)
-    assert "cannot decide" in undecided.undecided[0]
-    assert [text[:22] for text in broken.failures] == ["A constraint is broken"]
+    assert "cannot decide" in serialize_acceptance(undecided)["undecided"][0]
+    assert [text[:22] for text in serialize_acceptance(broken)["failures"]] == ["A constraint is broken"]
     assert broken.outcome == "not_met"
 
 
 def test_check_passes_constraint_only_if_its_lower_bound_reaches_the_target():
     recipe = tune_recipe()
     recall = run_check(recipe).tuned.recall
-    reached, proven = (run_check(recipe, min_recall=recall - margin).to_dict() for margin in (0.002, 0.1))
+    reached, proven = (serialize_acceptance(run_check(recipe, min_recall=recall - margin)) for margin in (0.002, 0.1))
     assert (reached["outcome"], reached["constraints"][0]["met"]) == ("undecided", False)
     assert "more images like these would prove it" in reached["undecided"][0]
     assert (proven["outcome"], proven["constraints"][0]["met"]) == ("met", True)
@@ -79,14 +82,15 @@ def test_check_of_few_images_is_undecided():
 
 
 def test_check_fails_false_positives_of_class_without_labels_and_notes_its_constraint():
-    recipe, capture = tune_recipe(min_recall="{default:0.5}"), create_noisy_capture(1, 100, classes=(0, 1))
+    recipe = tune_recipe(min_recall="{default:0.5}")
+    capture = create_noisy_capture(1, 100, classes=(0, 1))
     result = run_check(recipe, capture)
     assert (result.outcome, [item.class_name for item in result.constraints]) == ("undecided", ["a", "b", "c"])
-    assert "the recall of 'c' cannot be measured" in result.undecided[0]
+    assert "the recall of 'c' cannot be measured" in serialize_acceptance(result)["undecided"][0]
     unlabeled = replace(
         TEST_CAPTURE, ground_truth=TEST_CAPTURE.ground_truth.filter(TEST_CAPTURE.ground_truth.classes < 2)
     )
-    assert "Most false positives are 'c'" in run_check(recipe, unlabeled).failures[-1]
+    assert "Most false positives are 'c'" in serialize_acceptance(run_check(recipe, unlabeled))["failures"][-1]
 
 
 def test_check_gives_infeasible_recipe_no_allowance_for_noise():
@@ -99,28 +103,29 @@ def test_check_gives_infeasible_recipe_no_allowance_for_noise():
 
 def test_check_fails_precision_constraint_without_any_box():
     result = run_check(Recipe(steps=["nms"], conf=1), min_precision=0.5)
-    assert "precision cannot be measured, as there is no box" in result.failures[0]
+    assert "precision cannot be measured, as there is no box" in serialize_acceptance(result)["failures"][0]
 
 
 def test_check_does_not_trust_record_of_few_labels():
-    recipe, capture = tune_recipe(), create_noisy_capture(1, 100, low_confidence_class=1)
+    recipe = tune_recipe()
+    capture = create_noisy_capture(1, 100, low_confidence_class=1)
     records = {"b": {"groups": 2, "recall": (1, 2), "precision": (1, 2), "f1_gain": (0, 0)}}
     result = run_check(recipe.replace(origin={"expected_classes": records}, class_conf={"b": 0.99}), capture)
     assert result.classes[1].tuned.recall < 0.1
-    assert not any("recorded" in text for text in result.failures)
+    assert not any("recorded" in text for text in serialize_acceptance(result)["failures"])
 
 
 def test_check_compares_recipe_without_origin_with_stock():
     result = run_check(Recipe(steps=[{"nms": {"iou": 0.4}}], conf=0.25, class_conf={"c": 0.95}))
     assert result.failed_classes == ["c"]
-    assert "worse than with stock NMS" in result.failures[-1]
-    assert "records no objective" in result.notes[0]
+    assert "worse than with stock NMS" in serialize_acceptance(result)["failures"][-1]
+    assert "records no objective" in serialize_acceptance(result)["notes"][0]
 
 
 def test_check_ignores_record_of_other_options():
     result = run_check(tune_recipe(), match_iou=0.8)
     assert result.tuned.recall < tune_recipe().origin.expected["recall"][0] - 0.2
-    assert not any("recorded" in text for text in result.failures)
+    assert not any("recorded" in text for text in serialize_acceptance(result)["failures"])
 
 
 def test_explicit_objective_replaces_recorded_options_and_keeps_constraints():

@@ -1,4 +1,4 @@
-"""The reference of a recipe's output, and the test against it."""
+"""The reference statistics of a recipe's output, and the test against them."""
 
 from dataclasses import replace
 
@@ -8,18 +8,18 @@ from helpers.scenes import create_capture, create_noisy_capture
 from PIL import Image, ImageFilter
 
 from yolo_postopt import Recipe
-from yolo_postopt.checks.drift.detection import (
-    compare_summaries,
-    create_reference_statistics,
-    read_reference,
-    summarize_values,
-)
 from yolo_postopt.checks.drift.label_selection import rank_uncertain_images, select_images_to_label
+from yolo_postopt.checks.drift.significance import compare_summaries
 from yolo_postopt.evaluation.image_statistics import (
     StatisticKey,
     compute_image_values,
     measure_image_file,
     measure_pixels,
+)
+from yolo_postopt.evaluation.reference_statistics import (
+    create_reference_statistics,
+    read_reference_statistics,
+    summarize_values,
 )
 from yolo_postopt.structures.detections import Detections
 
@@ -28,53 +28,53 @@ BOXES, SCORE, EMPTY = map(StatisticKey, ("boxes_per_image", "score", "empty_frac
 NO_LABELS = np.zeros((0, 4)), np.zeros(0, int)
 
 
-def create_reference(capture, recipe=RECIPE):
+def record_statistics(capture, recipe=RECIPE):
     return create_reference_statistics(recipe, capture, (0,))
 
 
-def list_drifted(reference, new):
-    return [comparison.key for comparison in compare_summaries(reference, new) if comparison.has_drifted]
+def list_drifted(recorded, new):
+    return [comparison.key for comparison in compare_summaries(recorded, new) if comparison.has_drifted]
 
 
-def test_reference_has_the_moments_of_the_thresholded_output():
+def test_reference_statistics_have_the_moments_of_the_thresholded_output():
     boxes = [[0, 0, 64, 64], [200, 200, 264, 264], [400, 400, 410, 410]]
     capture = create_capture([(boxes, [0.9, 0.5, 0.1], [0, 1, 1], *NO_LABELS), (boxes[:1], [0.2], [0], *NO_LABELS)])
-    reference = create_reference(capture)
-    assert reference.overall == {
+    recorded = record_statistics(capture)
+    assert recorded.overall == {
         "boxes_per_image": (1, 1, 2),
         "empty_fraction": (0.5, 0.5, 2),
         "score": (0.7, 0, 1),
         "box_size": (round(np.log(0.1), 4), 0, 1),
     }
-    assert reference.classes["b"] == {"boxes_per_image": (0.5, 0.5, 2), "score": (0.5, 0, 1)}
-    assert reference.classes["c"] == {"boxes_per_image": (0, 0, 2)}
+    assert recorded.classes["b"] == {"boxes_per_image": (0.5, 0.5, 2), "score": (0.5, 0, 1)}
+    assert recorded.classes["c"] == {"boxes_per_image": (0, 0, 2)}
 
 
-def test_reference_is_bounded_and_survives_saving():
+def test_reference_statistics_are_bounded_and_survive_saving():
     names = ["no", "default", "7", "7", *map("class {}".format, range(4996))]
-    reference = create_reference(create_noisy_capture(0, classes=(0, 1, 2, 3, 4999), names=names))
-    RECIPE.replace(origin={"output": reference}).save("recipe.yaml")
+    recorded = record_statistics(create_noisy_capture(0, classes=(0, 1, 2, 3, 4999), names=names))
+    RECIPE.replace(origin={"output": recorded}).save("recipe.yaml")
     loaded = Recipe.load("recipe.yaml")
-    assert loaded.origin.output == reference
+    assert loaded.origin.output == recorded
     assert len(loaded.to_yaml()) < 5000
-    assert {key.class_id for key in read_reference(reference, names)} >= {0, 1, 2, 3, 4999}
+    assert {key.class_id for key in read_reference_statistics(recorded, names)} >= {0, 1, 2, 3, 4999}
 
 
-def test_reference_covers_selected_classes_only():
+def test_reference_statistics_cover_selected_classes_only():
     capture = create_noisy_capture(0)
-    assert list(create_reference(replace(capture, classes=(0, 2))).classes) == ["a", "c"]
-    assert not create_reference(capture, RECIPE.replace_input(single_cls=True)).classes
+    assert list(record_statistics(replace(capture, classes=(0, 2))).classes) == ["a", "c"]
+    assert not record_statistics(capture, RECIPE.replace_input(single_cls=True)).classes
 
 
-def test_reference_without_any_box_has_counts_only():
-    reference = create_reference(create_noisy_capture(0, 5), RECIPE.replace(conf=1))
-    assert reference.overall == {"boxes_per_image": (0, 0, 5), "empty_fraction": (1, 0, 5)}
+def test_reference_statistics_without_any_box_have_counts_only():
+    recorded = record_statistics(create_noisy_capture(0, 5), RECIPE.replace(conf=1))
+    assert recorded.overall == {"boxes_per_image": (0, 0, 5), "empty_fraction": (1, 0, 5)}
 
 
-def test_reference_of_a_large_capture_is_a_deterministic_sample():
+def test_reference_statistics_of_a_large_capture_use_a_deterministic_sample():
     capture = create_noisy_capture(0).select_images(np.arange(2500) % 40)
-    assert create_reference(capture).images == 2000
-    assert create_reference(capture) == create_reference(capture)
+    assert record_statistics(capture).images == 2000
+    assert record_statistics(capture) == record_statistics(capture)
 
 
 def test_related_images_count_once():
@@ -84,7 +84,8 @@ def test_related_images_count_once():
 
 
 def test_autocorrelation_of_a_sequence_reduces_its_count():
-    values, groups = {BOXES: np.random.default_rng(0).poisson(5, 50).repeat(20) + 1.0}, np.arange(1000)
+    values = {BOXES: np.random.default_rng(0).poisson(5, 50).repeat(20) + 1.0}
+    groups = np.arange(1000)
     assert summarize_values(values, groups)[BOXES][2] == 1000
     assert 25 <= summarize_values(values, groups, is_sequence=True)[BOXES][2] <= 75
 
@@ -102,35 +103,38 @@ def test_false_alarms_stay_within_the_budget_for_skewed_counts():
 
 
 @pytest.mark.parametrize(
-    ("reference", "new", "has_drifted"),
+    ("recorded", "new", "has_drifted"),
     [
         ((4, 3, 300), (2.5, 3, 100), True),
         ((4, 3, 300), (2.5, 3, 15), False),  # the noise of the new images
-        ((4, 3, 15), (2.5, 3, 10_000), False),  # the noise of the reference
+        ((4, 3, 15), (2.5, 3, 10_000), False),  # the noise of the tuning images
         ((4, 1, 2000), (3.7, 1, 10_000), False),  # certain, but within the tolerance
         ((0, 0, 100), (0, 0, 100), False),
         ((6, 0, 100), (5, 0, 100), True),
     ],
 )
-def test_drift_needs_evidence_and_magnitude(reference, new, has_drifted):
-    assert list_drifted({BOXES: reference}, {BOXES: new}) == [BOXES] * has_drifted
+def test_drift_needs_evidence_and_magnitude(recorded, new, has_drifted):
+    assert list_drifted({BOXES: recorded}, {BOXES: new}) == ([BOXES] if has_drifted else [])
 
 
 def test_missing_class_is_the_only_class_that_drifts():
     names = ("a", "b", "c")
     captures = create_noisy_capture(0, 100), create_noisy_capture(1, 100)
-    reduced = replace(
-        captures[1], candidates=captures[1].candidates.filter(captures[1].candidates.detections.classes != 1)
+    candidates = captures[1].candidates
+    reduced = replace(captures[1], candidates=candidates.filter(candidates.detections.classes != 1))
+    recorded, unchanged, changed = (
+        read_reference_statistics(record_statistics(item), names) for item in (*captures, reduced)
     )
-    reference, unchanged, changed = (read_reference(create_reference(item), names) for item in (*captures, reduced))
-    assert not list_drifted(reference, unchanged)
-    assert {key.class_id for key in list_drifted(reference, changed)} - {None} == {1}
+    assert not list_drifted(recorded, unchanged)
+    assert {key.class_id for key in list_drifted(recorded, changed)} - {None} == {1}
 
 
 def test_box_size_of_oriented_boxes_ignores_the_center():
     boxes = np.array([[500, 500, 40, 10, 1]], np.float32)
     detections = Detections(np.array([0, 1]), boxes=boxes, scores=np.ones(1), classes=np.zeros(1, int))
-    values = compute_image_values(detections, np.array([[1000, 600]]), np.zeros((1, 3)), [])
+    values = compute_image_values(
+        detections, image_sizes=np.array([[1000, 600]]), pixel_values=np.zeros((1, 3)), class_ids=[]
+    )
     assert np.exp(values[StatisticKey("box_size")]) == pytest.approx([0.02])
 
 
@@ -151,16 +155,17 @@ def test_pixel_metrics_are_absent_for_missing_and_16_bit_files():
 
 
 def test_uncertain_images_are_ranked_by_each_class_threshold():
-    scores, classes = np.array([0.95, 0.25, 0.59, 0.25]), np.array([0, 0, 1, 1])
+    scores = np.array([0.95, 0.25, 0.59, 0.25])
+    classes = np.array([0, 0, 1, 1])
     detections = Detections(np.arange(5), boxes=np.zeros((4, 4)), scores=scores, classes=classes)
     assert [image for image, _ in rank_uncertain_images(detections, np.array([0.3, 0.6]))] == [2, 1]
 
 
 def test_images_to_label_are_neither_related_nor_neighboring_frames():
-    def select(groups, is_frame):
+    def select_images(groups, is_frame):
         ranking = ((image, "reason") for image in range(400))
         return list(select_images_to_label([ranking], groups, np.full(400, is_frame)))
 
-    assert select(np.arange(400), False) == list(range(20))
-    assert select(np.arange(400) // 100, False) == [0, 100, 200, 300]
-    assert select(np.arange(400), True) == list(range(0, 120, 6))
+    assert select_images(np.arange(400), False) == list(range(20))
+    assert select_images(np.arange(400) // 100, False) == [0, 100, 200, 300]
+    assert select_images(np.arange(400), True) == list(range(0, 120, 6))

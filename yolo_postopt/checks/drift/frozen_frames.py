@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from yolo_postopt.checks.drift.detection import DRIFT
+from yolo_postopt.checks.drift.config import DRIFT
 
 _SAMPLE_SIZE = (32, 32)
 
