@@ -26,13 +26,14 @@ _Recipe = Annotated[
     Doc("A recipe file, a preset's name, an MLflow runs:/ or models:/ URI, or in Python a Recipe."),
 ]
 _MAX_MODEL_NAME_LENGTH = 256
+_INVALID_MODEL_NAME = re.compile(r"[/\\:@,?#%]|^[. ]| $")
 
 
 def _validate_model_name(name: str) -> str:
     """Accept what MLflow's registry accepts, if a `models:/` URI in a list of recipes can refer to it."""
     if name.lower() in ("true", "false"):
         raise PostoptError(f"expected the name of a registered model, got {name}")
-    if re.search(r"[/\\:@,?#%]|^[. ]| $", name) or not name.isprintable() or len(name) > _MAX_MODEL_NAME_LENGTH:
+    if _INVALID_MODEL_NAME.search(name) or not name.isprintable() or len(name) > _MAX_MODEL_NAME_LENGTH:
         raise PostoptError(
             f"'{name[:60]}' is not a valid name: it must have at most {_MAX_MODEL_NAME_LENGTH} printable characters, "
             "none of /\\:@,?#%, no leading dot, and no space at either end"
@@ -71,30 +72,34 @@ class NetworkOptions(Options):
             from yolo_postopt.integrations.ultralytics.arguments import is_ultralytics_argument, rename_deprecated
 
         arguments = rename_deprecated(arguments)
-        for name in filter(is_ultralytics_argument, arguments.keys() - cls.list_options().keys()):
-            raise PostoptError(
-                f"{name}= does not apply here. Of Ultralytics' arguments, these do: {', '.join(cls.list_forwarded())}"
-            )
+        for name in arguments.keys() - cls.list_options().keys():
+            if is_ultralytics_argument(name):
+                forwarded_names = ", ".join(cls.list_forwarded())
+                raise PostoptError(
+                    f"{name}= does not apply here. Of Ultralytics' arguments, these do: {forwarded_names}"
+                )
         return arguments
 
     @classmethod
     def list_forwarded(cls) -> list[str]:
+        """Return the names of the options that are arguments of Ultralytics."""
         return [
             name for name, option in cls.list_options().items() if any(item is _FORWARDED for item in option.metadata)
         ]
 
     def get_ultralytics_arguments(self) -> dict[str, Any]:
-        """Return those that are set, after Ultralytics has validated them."""
+        """Return the forwarded options that are set, after Ultralytics has validated them."""
         with require_ultralytics():
             from yolo_postopt.integrations.ultralytics.arguments import validate_values
 
-        arguments = {name: value for name in self.list_forwarded() if (value := getattr(self, name)) is not None}
+        values = {name: getattr(self, name) for name in self.list_forwarded()}
+        arguments = {name: value for name, value in values.items() if value is not None}
         validate_values(arguments)
         return arguments
 
 
 class CaptureOptions(NetworkOptions):
-    """Adds the arguments of Ultralytics that select and load the data."""
+    """The arguments of Ultralytics that set a model up, and those that select and load the data."""
 
     _: KW_ONLY
     classes: Annotated[
@@ -133,7 +138,9 @@ class StudyLoggingOptions(Options):
     @property
     def model_option(self) -> str | None:
         """The name of the option that requests a logged model, if any does."""
-        return "register_model" if self.register_model else "log_model" if self.log_model else None
+        if self.register_model:
+            return "register_model"
+        return "log_model" if self.log_model else None
 
 
 class StudyOptions(TuningConfig, OutputOptions, LoggingOptions, StudyLoggingOptions, CaptureOptions):
@@ -174,7 +181,7 @@ class InheritedObjectiveOptions(ObjectiveConfig):
     ] = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
-        pass
+        """Skip the validation of `ObjectiveConfig`, as the options are incomplete until they are merged."""
 
 
 class CompareOptions(InheritedObjectiveOptions, SplitOptions, OutputOptions, LoggingOptions, CaptureOptions):
@@ -201,8 +208,9 @@ class CheckOptions(InheritedObjectiveOptions, SplitOptions, OutputOptions, Loggi
             raise PostoptError("check needs either data=, which has labels, or source=, which has none")
         if self.source is not None:
             names = [*ObjectiveConfig.list_options(), "split", "groups", "fraction"]
-            for name in self.list_changed_options(names):
-                raise PostoptError(f"{name}= needs labels, so it works with data= and not with source=")
+            changed_names = self.list_changed_options(names)
+            if changed_names:
+                raise PostoptError(f"{changed_names[0]}= needs labels, so it works with data= and not with source=")
             if self.classes is not None:
                 raise PostoptError("classes= cannot be used with source=: the reference is for the study's classes")
 

@@ -34,8 +34,11 @@ def certify_draw(rng, metric, low, high, box_count):
         object_images = images[is_positive]
     else:
         object_images = images
-        quantiles = np.where(images < rng.binomial(box_count, high), 1.0, 0.0) if low == high else quantiles
-        is_positive = quantiles > 0 if low == high else rng.random(box_count) < low
+        if low == high:  # each object is found either at every threshold or at none
+            is_positive = images < rng.binomial(box_count, high)
+            quantiles = np.where(is_positive, 1.0, 0.0)
+        else:
+            is_positive = rng.random(box_count) < low
     scores = (MIN_SCORE + (0.99 - MIN_SCORE) * quantiles).astype(np.float32)
     zeros = np.zeros(box_count, np.int64)
     flags = zeros.astype(bool)

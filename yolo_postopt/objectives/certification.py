@@ -12,17 +12,17 @@ from yolo_postopt.evaluation.statistics import STATISTICS
 
 
 def certify_recall(recall: Proportion, target: float, significance: float) -> np.ndarray:
-    """Return a flag per entry of `recall`, which is by descending threshold. The tests start at the lowest one."""
+    """Return whether each entry of `recall`, by descending threshold, is certified. Testing starts at the lowest."""
     passes = recall.exceeds_target(target, significance)
     return np.logical_and.accumulate(passes[::-1])[::-1]
 
 
 def certify_precision(precision: Proportion, target: float, significance: float) -> np.ndarray:
-    """Return a flag per entry of `precision`, which is by descending threshold.
+    """Return whether each entry of `precision`, by descending threshold, is certified.
 
     A high threshold has few boxes and a low one has a low precision, so no start is known to pass. In the fallback
-    procedure, several starts share the significance. The tests run from each toward lower thresholds, up
-    to the first failure, and a sequence that reaches the next start adds its share to that one's.
+    procedure, several starts share the significance. The tests run from each toward lower thresholds, up to the first
+    failure, and a sequence that reaches the next start adds its share to that one's.
     """
     is_certified = np.zeros(len(precision.value), np.bool_)
     starts = _select_starts(precision.min_sample_size, target, significance)
@@ -44,7 +44,8 @@ def _select_starts(sample_sizes: np.ndarray, target: float, significance: float)
         """Return the sizes that pass at `level` if every box is correct."""
         return sample_sizes[target**sample_sizes <= level]
 
-    if not len(sizes := list_sufficient_sizes(significance)):
+    sizes = list_sufficient_sizes(significance)
+    if not len(sizes):
         return []
     step_count = int(np.log(sizes[-1] / sizes[0]) / np.log(STATISTICS.precision_start_ratio))
     start_count = min(step_count + 1, STATISTICS.max_precision_starts)

@@ -37,7 +37,7 @@ class Constraint:
 
 @dataclass(frozen=True)
 class ConstraintSet:
-    """Constraints that must hold together. It is false if there are none.
+    """Constraints that must hold together. An empty set is falsy.
 
     Attributes:
         hypothesis_count: The recipe gets the error budget divided by this, to account for the search.
@@ -51,24 +51,25 @@ class ConstraintSet:
         return len(self.items)
 
     @classmethod
-    def from_options(cls, options: ObjectiveConfig, names: Sequence[str], labeled_ids: Sequence[int]) -> Self:
-        """The key `default` stands for each other class of `labeled_ids`."""
-        constraints, class_map = [], ClassMap(names)
-        for metric, value in (("recall", options.min_recall), ("precision", options.min_precision)):
+    def from_config(cls, config: ObjectiveConfig, names: Sequence[str], labeled_ids: Sequence[int]) -> Self:
+        """Return the constraints of `config`. The key `default` stands for each other class of `labeled_ids`."""
+        constraints = []
+        class_map = ClassMap(names)
+        for metric, value in (("recall", config.min_recall), ("precision", config.min_precision)):
             if isinstance(value, Mapping):
-                targets = dict.fromkeys(labeled_ids, value["default"]) if "default" in value else {}
-                explicit = {class_map.get_id(key): target for key, target in value.items() if key != "default"}
-                if len(explicit) < len(value.keys() - {"default"}):
+                explicit_targets = {class_map.get_id(key): target for key, target in value.items() if key != "default"}
+                if len(explicit_targets) < len(value.keys() - {"default"}):
                     raise PostoptError(f"min_{metric}= has a class twice, by name and by id")
-                targets |= explicit
+                default_targets = dict.fromkeys(labeled_ids, value["default"]) if "default" in value else {}
+                targets = default_targets | explicit_targets
                 constraints += [Constraint(metric, target, class_id) for class_id, target in sorted(targets.items())]
             elif value is not None:
                 constraints.append(Constraint(metric, value))
-        return cls(tuple(constraints), options.level or "box")
+        return cls(tuple(constraints), config.level or "box")
 
     @property
     def significance(self) -> float:
-        """That of each test: Bonferroni's share of the error budget, or less if a finite batch needs that."""
+        """The level of each test: Bonferroni's share of the error budget, or less if a finite batch needs that."""
         share = (1 - STATISTICS.confidence_level) / (self.hypothesis_count * len(self))
         return min(share, get_batch_significance(STATISTICS.batch_failure_rate / len(self)))
 
@@ -81,10 +82,11 @@ class ConstraintSet:
 
     def to_options(self, names: Sequence[str]) -> dict[str, Any]:
         """Return `min_recall` and `min_precision` where they are per class, with `default` resolved."""
-        options, get_key = dict[str, Any](), ClassMap(names).get_key
+        options: dict[str, Any] = {}
+        class_map = ClassMap(names)
         for item in self.items:
             if item.class_id is not None:
-                options.setdefault(f"min_{item.metric}", {})[get_key(item.class_id)] = item.target
+                options.setdefault(f"min_{item.metric}", {})[class_map.get_key(item.class_id)] = item.target
         return options
 
     def certify_on_tuning_images(
@@ -97,11 +99,16 @@ class ConstraintSet:
         results = []
         for constraint, proportion in self._measure_metrics(matches, resamples):
             significance = self.get_significance(constraint.metric)
-            bound = float(proportion.compute_lower_bound(significance))
             is_refuted = bool(proportion.sample_size and proportion.value < constraint.target)
-            result = self._create_result(constraint, names, proportion, bound, is_refuted=is_refuted)
-            missing_counts = _estimate_missing_counts(constraint, proportion, bound, significance, resamples)
-            results.append(result.model_copy(update=missing_counts))
+            result = self._create_result(
+                constraint,
+                proportion,
+                significance=significance,
+                resamples=resamples,
+                names=names,
+                is_refuted=is_refuted,
+            )
+            results.append(result)
         return results
 
     def test_on_new_images(
@@ -114,73 +121,94 @@ class ConstraintSet:
         significance = STATISTICS.check_constraint_rate / max(len(self), 1)
         results = []
         for constraint, proportion in self._measure_metrics(matches, resamples):
-            has_box = len(matches) if constraint.class_id is None else constraint.class_id in matches.classes
+            has_box = len(matches) > 0 if constraint.class_id is None else constraint.class_id in matches.classes
             lacks_detections = constraint.metric == "precision" and not has_box and constraint.count_labels(resamples)
-            bound = float(proportion.compute_lower_bound(significance))
             upper_bound = 0.0 if lacks_detections else float(proportion.compute_upper_bound(significance))
             result = self._create_result(
-                constraint, names, proportion, bound, is_refuted=upper_bound < constraint.target
+                constraint,
+                proportion,
+                significance=significance,
+                resamples=resamples,
+                names=names,
+                is_refuted=upper_bound < constraint.target,
+                upper_bound=upper_bound,
             )
-            missing_counts = _estimate_missing_counts(constraint, proportion, bound, significance, resamples)
-            results.append(result.model_copy(update={"upper_bound": upper_bound, **missing_counts}))
+            results.append(result)
         return results
 
     def _measure_metrics(self, matches: Matches, resamples: ResamplingWeights) -> list[tuple[Constraint, Proportion]]:
-        counts, proportions = ImageCounts.from_matches(matches, resamples), {}
+        """Return each constraint with its measured metric."""
+        class_counts = ImageCounts.from_matches(matches, resamples)
+        proportions = {}
         for metric, is_pooled in {(item.metric, item.class_id is None) for item in self.items}:
-            selected = counts.pool_classes() if is_pooled else counts
-            selected = selected.to_decisions() if self.level == "image" else selected
-            proportion = selected.measure_proportion(metric, resamples.groups)
-            if (self.level, metric) == ("image", "precision"):  # it is 1 by construction if every image has the class
-                proportion = proportion.scale_sample_size(selected.ground_truth.sum(axis=0) < resamples.image_count)
-            proportions[metric, is_pooled] = proportion
+            counts = class_counts.pool_classes() if is_pooled else class_counts
+            proportions[metric, is_pooled] = self._measure_proportion(metric, counts, resamples)
         return [
             (item, proportions[item.metric, item.class_id is None].select_entry(item.class_id or 0))
             for item in self.items
         ]
 
+    def _measure_proportion(self, metric: str, counts: ImageCounts, resamples: ResamplingWeights) -> Proportion:
+        if self.level == "box":
+            return counts.measure_proportion(metric, resamples.groups)
+        decisions = counts.to_decisions()
+        proportion = decisions.measure_proportion(metric, resamples.groups)
+        if metric == "precision":  # it is 1 by construction if every image has the class, which is no evidence
+            has_negative_image = decisions.ground_truth.sum(axis=0) < resamples.image_count
+            return proportion.scale_sample_size(has_negative_image)
+        return proportion
+
     def _create_result(
-        self, constraint: Constraint, names: Sequence[str], proportion: Proportion, bound: float, *, is_refuted: bool
+        self,
+        constraint: Constraint,
+        proportion: Proportion,
+        *,
+        significance: float,
+        resamples: ResamplingWeights,
+        names: Sequence[str],
+        is_refuted: bool,
+        upper_bound: float | None = None,
     ) -> ConstraintResult:
-        outcome = Outcome.MET if bound >= constraint.target else Outcome.UNDECIDED
+        bound = float(proportion.compute_lower_bound(significance))
+        if is_refuted:
+            outcome = Outcome.NOT_MET
+        elif bound >= constraint.target:
+            outcome = Outcome.MET
+        else:
+            outcome = Outcome.UNDECIDED
+        can_be_certified = bound < constraint.target < proportion.value
+        growth = _estimate_required_growth(proportion, constraint.target, significance) if can_be_certified else None
         return ConstraintResult(
             metric=constraint.metric,
             class_name=None if constraint.class_id is None else names[constraint.class_id],
             level=self.level,
             target=constraint.target,
             bound=bound,
-            outcome=Outcome.NOT_MET if is_refuted else outcome,
+            upper_bound=upper_bound,
+            outcome=outcome,
             value=float(proportion.value) if proportion.sample_size else None,
+            missing_image_count=None if growth is None else _round_up(growth * resamples.image_count),
+            missing_label_count=None if growth is None else _round_up(growth * constraint.count_labels(resamples)),
         )
 
 
 def validate_constrained_classes(
-    options: ObjectiveConfig, names: Sequence[str], classes: Sequence[int] | None, *, is_single_class: bool
+    config: ObjectiveConfig, names: Sequence[str], classes: Sequence[int] | None, *, is_single_class: bool
 ) -> None:
     """Raise `PostoptError` for a constraint on a class that is not evaluated."""
     for name in CONSTRAINT_OPTIONS:
-        if is_single_class and isinstance(getattr(options, name), Mapping):
+        if is_single_class and isinstance(getattr(config, name), Mapping):
             raise PostoptError(f"single_cls=True merges the classes, so {name}= must be one number")
-    for item in ConstraintSet.from_options(options, names, ()).items:
+    for item in ConstraintSet.from_config(config, names, ()).items:
         if item.class_id is not None and classes is not None and item.class_id not in classes:
             raise PostoptError(f"min_{item.metric}= has the class '{names[item.class_id]}', which classes= leaves out")
 
 
-def _estimate_missing_counts(
-    constraint: Constraint, proportion: Proportion, bound: float, significance: float, resamples: ResamplingWeights
-) -> dict[str, int]:
-    """Return `ConstraintResult`'s `missing_*` fields; none unless more images would lift `bound` to the target."""
-    if not bound < constraint.target < proportion.value:
-        return {}
+def _estimate_required_growth(proportion: Proportion, target: float, significance: float) -> float | None:
+    """Return the fraction by which the sample must grow for its lower bound to reach `target`; None if it cannot."""
     bounds = proportion.scale_sample_size(_IMAGE_FACTORS).compute_lower_bound(significance)
-    sufficient_factors = _IMAGE_FACTORS[bounds >= constraint.target]
-    if not len(sufficient_factors):
-        return {}
-    growth = sufficient_factors[0] - 1
-    return {
-        "missing_image_count": _round_up(growth * resamples.image_count),
-        "missing_label_count": _round_up(growth * constraint.count_labels(resamples)),
-    }
+    sufficient_factors = _IMAGE_FACTORS[bounds >= target]
+    return sufficient_factors[0] - 1 if len(sufficient_factors) else None
 
 
 def _round_up(count: float) -> int:

@@ -21,6 +21,7 @@ from yolo_postopt.objectives.names import COUNT_OBJECTIVES, get_objective_name
 from yolo_postopt.objectives.redundancy import limit_redundancy
 from yolo_postopt.objectives.support import DefaultThresholds
 from yolo_postopt.objectives.thresholds import (
+    ThresholdProblem,
     compute_row_gains,
     rank_in_image_and_class,
     solve_class_thresholds,
@@ -38,11 +39,11 @@ _CUSTOM_THRESHOLD_GRID = np.arange(0.02, 0.99, 0.02).round(2)
 
 @dataclass(frozen=True)
 class ThresholdSolution:
-    """Per resample.
+    """The solved thresholds. Each array has one entry per resample.
 
     Attributes:
         thresholds: A class table of `class_count + 1` thresholds.
-        initial_thresholds: Those of the objective alone, before the limit on redundancy and the constraints.
+        initial_thresholds: The thresholds of the objective alone, before the limit on redundancy and the constraints.
         shortfalls: How far the bound of a constraint is below its target, at most; 0 if all are met.
     """
 
@@ -65,13 +66,18 @@ class Objective:
     """
 
     sign = 1
-    is_image_level = needs_background = interpolates_thresholds = asks_for_recall = False
+    is_image_level = False
+    needs_background = False
+    interpolates_thresholds = False
+    asks_for_recall = False
     constraints = ConstraintSet()
     _maximized_metric: str | None = None
 
     def __init__(self, name: str, *metric_names: str, beta: float = 1.0, limits_redundancy: bool = False) -> None:
-        self.name, self.limits_redundancy = name, limits_redundancy
-        self._metric_names, self._beta = metric_names, beta
+        self.name = name
+        self.limits_redundancy = limits_redundancy
+        self._metric_names = metric_names
+        self._beta = beta
 
     @property
     def ranks_views_by_map(self) -> bool:
@@ -112,61 +118,69 @@ class Objective:
         matches: Matches,
         resamples: ResamplingWeights,
         map_metrics: MetricArrays,
-        prior: DefaultThresholds,
+        defaults: DefaultThresholds,
         hypothesis_count: int,
     ) -> ThresholdSolution:
         """Return each resample's thresholds, solved on that resample alone. The constraints take precedence."""
-        thresholds = initial = self._solve_unconstrained(matches, resamples, map_metrics, prior)
+        problem = ThresholdProblem(matches=matches, resamples=resamples, map_metrics=map_metrics, defaults=defaults)
+        initial_thresholds = self._solve_unconstrained(problem)
+        thresholds = initial_thresholds
         shortfalls = np.zeros(len(resamples))
         if self.limits_redundancy:
-            thresholds = limit_redundancy(thresholds, matches, resamples, prior)
-        if constraints := self.constraints.replace_hypothesis_count(hypothesis_count):
-            solver = ConstrainedSolver(constraints, prior.support.is_untuned, self._maximized_metric)
+            thresholds = limit_redundancy(thresholds, matches, resamples, defaults)
+        if self.constraints:
+            constraints = self.constraints.replace_hypothesis_count(hypothesis_count)
+            solver = ConstrainedSolver(constraints, defaults.support.is_untuned, self._maximized_metric)
             thresholds, shortfalls = solver.solve_thresholds(thresholds, matches, resamples)
-        return ThresholdSolution(thresholds, initial, shortfalls)
+        return ThresholdSolution(thresholds=thresholds, initial_thresholds=initial_thresholds, shortfalls=shortfalls)
 
-    def _solve_unconstrained(
-        self, matches: Matches, resamples: ResamplingWeights, map_metrics: MetricArrays, prior: DefaultThresholds
-    ) -> np.ndarray:
+    def _solve_unconstrained(self, problem: ThresholdProblem) -> np.ndarray:
+        """Return per resample the class table of thresholds that optimizes the objective alone."""
+
         def compute_weighted_fbeta(
             true_positives: np.ndarray, detections: np.ndarray, ground_truth: np.ndarray, classes: np.ndarray
         ) -> np.ndarray:
-            class_weights = resamples.selection_class_weights.take(classes, 1)
+            class_weights = problem.resamples.selection_class_weights.take(classes, 1)
             return compute_fbeta(true_positives, detections, ground_truth, self._beta) * class_weights
 
         def compute_gains(rows: Matches, weights: np.ndarray) -> np.ndarray:
-            totals = resamples.ground_truth_counts
-            return compute_row_gains(weights, rows.is_true_positive, rows.classes, totals, compute_weighted_fbeta)
+            return compute_row_gains(
+                weights=weights,
+                is_positive=rows.is_true_positive,
+                classes=rows.classes,
+                ground_truth_counts=problem.resamples.ground_truth_counts,
+                compute_value=compute_weighted_fbeta,
+            )
 
-        return solve_class_thresholds(matches, resamples, prior, compute_gains)
+        return solve_class_thresholds(problem, compute_gains)
 
     def compute_metrics(self, evaluation: Evaluation, resamples: ResamplingWeights) -> MetricArrays:
         """Return all metrics of `evaluation`, including `objective`."""
         return self.summarize_scores(ResampledMetrics(evaluation, resamples))
 
-    def summarize_scores(self, scores: ResampledMetrics) -> MetricArrays:
-        metrics = scores.compute_metrics()
-        return metrics | {"objective": self.compute_value(metrics, scores.counts)}
+    def summarize_scores(self, resampled_metrics: ResampledMetrics) -> MetricArrays:
+        """Return the metrics of all classes together, including `objective`, per resample."""
+        metrics = resampled_metrics.compute_metrics()
+        return metrics | {"objective": self.compute_value(metrics, resampled_metrics.counts)}
 
 
 class ImageObjective(Objective):
     """The mean of `metric_names` and of the F-beta of the decision whether an image has any box."""
 
-    is_image_level = needs_background = True
+    is_image_level = True
+    needs_background = True
 
     def compute_value(self, metrics: MetricArrays, counts: ConfusionCounts) -> np.ndarray:
         fbeta = counts.decisions.compute_mean_fbeta(self._beta)
         return np.mean([fbeta, *(metrics[name] for name in self._metric_names)], axis=0)
 
-    def _solve_unconstrained(
-        self, matches: Matches, resamples: ResamplingWeights, map_metrics: MetricArrays, prior: DefaultThresholds
-    ) -> np.ndarray:
+    def _solve_unconstrained(self, problem: ThresholdProblem) -> np.ndarray:
         def compute_value(
-            positives: np.ndarray, detections: np.ndarray, totals: np.ndarray, _: np.ndarray
+            true_positives: np.ndarray, detections: np.ndarray, ground_truth: np.ndarray, _: np.ndarray
         ) -> np.ndarray:
-            return compute_fbeta(positives, detections, totals, self._beta)
+            return compute_fbeta(true_positives, detections, ground_truth, self._beta)
 
-        return solve_image_threshold(matches, resamples, prior, compute_value)
+        return solve_image_threshold(problem, compute_value)
 
 
 class TradeOffObjective(Objective):
@@ -178,15 +192,15 @@ class TradeOffObjective(Objective):
 
     def __init__(self, name: str, *, is_image_level: bool, is_shared: bool) -> None:
         super().__init__(name, f"image_{name}" if is_image_level else name)
-        self.is_image_level, self._maximized_metric, self._is_shared = is_image_level, name, is_shared
+        self.is_image_level = is_image_level
         self.needs_background = is_image_level
+        self._maximized_metric = name
+        self._is_shared = is_shared
 
-    def _solve_unconstrained(
-        self, matches: Matches, resamples: ResamplingWeights, map_metrics: MetricArrays, prior: DefaultThresholds
-    ) -> np.ndarray:
+    def _solve_unconstrained(self, problem: ThresholdProblem) -> np.ndarray:
         if self._is_shared:
-            return prior.build_tables(np.full((len(resamples), 1), DEFAULT_CONF))
-        return super()._solve_unconstrained(matches, resamples, map_metrics, prior)
+            return problem.defaults.build_tables(np.full((len(problem.resamples), 1), DEFAULT_CONF))
+        return super()._solve_unconstrained(problem)
 
 
 class CostObjective(Objective):
@@ -197,14 +211,16 @@ class CostObjective(Objective):
 
     sign = -1
 
-    def __init__(self, negative_costs: np.ndarray, positive_costs: np.ndarray, *, is_image_level: bool) -> None:
+    def __init__(self, *, miss_costs: np.ndarray, false_alarm_costs: np.ndarray, is_image_level: bool) -> None:
         super().__init__("cost")
-        self._negative_costs, self._positive_costs, self.is_image_level = negative_costs, positive_costs, is_image_level
+        self.is_image_level = is_image_level
+        self._miss_costs = miss_costs
+        self._false_alarm_costs = false_alarm_costs
 
     @property
     def favors_recall(self) -> bool:
         """Whether a false negative of any class costs more than a false positive."""
-        return bool((self._negative_costs > self._positive_costs).any())
+        return bool((self._miss_costs > self._false_alarm_costs).any())
 
     def find_missing_negatives(self, capture: Capture) -> str | None:
         if self.needs_background or not self.is_image_level:
@@ -212,7 +228,8 @@ class CostObjective(Objective):
         ground_truth = capture.counted_ground_truth
         _, classes = np.unique([ground_truth.get_image_indices(), ground_truth.classes], axis=1)
         image_counts = np.bincount(classes, minlength=1)
-        if (count := len(capture) - image_counts.max()) >= STATISTICS.min_background_images:
+        count = len(capture) - image_counts.max()
+        if count >= STATISTICS.min_background_images:
             return None
         return (
             f"objective=cost with level=image counts a false '{capture.names[image_counts.argmax()]}' only on an image "
@@ -224,46 +241,42 @@ class CostObjective(Objective):
         selected = self._select_counts(counts)
         false_negatives = selected.ground_truth - selected.true_positives
         false_positives = selected.detections - selected.true_positives
-        return (false_negatives @ self._negative_costs + false_positives @ self._positive_costs) / counts.images
+        return (false_negatives @ self._miss_costs + false_positives @ self._false_alarm_costs) / counts.images
 
     def _select_counts(self, counts: ConfusionCounts) -> ClassCounts:
         return counts.class_decisions if self.is_image_level else counts
 
-    def _solve_unconstrained(
-        self, matches: Matches, resamples: ResamplingWeights, map_metrics: MetricArrays, prior: DefaultThresholds
-    ) -> np.ndarray:
+    def _solve_unconstrained(self, problem: ThresholdProblem) -> np.ndarray:
         # A box is worth reporting once its odds exceed the ratio of the two costs. Classes therefore share a threshold
         # on scores shifted by that ratio, which also suits a class with little ground truth.
-        log_ratios = np.log(self._positive_costs / self._negative_costs)
+        log_ratios = np.log(self._false_alarm_costs / self._miss_costs)
         logit_offsets = np.append(log_ratios - np.median(log_ratios), 0)
 
         def compute_savings(rows: Matches, weights: np.ndarray) -> np.ndarray:
             is_positive = rows.is_true_positive
             if self.is_image_level:
-                ranks, object_counts = rank_in_image_and_class(rows, resamples)
-                is_positive, weights = object_counts > 0, weights * (ranks == 1)
-            return weights * np.where(
-                is_positive, self._negative_costs[rows.classes], -self._positive_costs[rows.classes]
-            )
+                ranks, object_counts = rank_in_image_and_class(rows, problem.resamples)
+                is_positive = object_counts > 0
+                weights = np.where(ranks == 1, weights, 0)
+            savings = np.where(is_positive, self._miss_costs[rows.classes], -self._false_alarm_costs[rows.classes])
+            return weights * savings
 
-        return solve_class_thresholds(matches, resamples, prior, compute_savings, logit_offsets)
+        return solve_class_thresholds(problem, compute_savings, logit_offsets)
 
 
 class ImageCostObjective(CostObjective):
-    """The cost per image of the decision whether it has any box. Each array has one cost."""
+    """The cost per image of the decision whether it has any box. Each array of costs has one entry, for all classes."""
 
     needs_background = True
 
     def _select_counts(self, counts: ConfusionCounts) -> ClassCounts:
         return counts.decisions
 
-    def _solve_unconstrained(
-        self, matches: Matches, resamples: ResamplingWeights, map_metrics: MetricArrays, prior: DefaultThresholds
-    ) -> np.ndarray:
+    def _solve_unconstrained(self, problem: ThresholdProblem) -> np.ndarray:
         def compute_savings(true_positives: np.ndarray, detections: np.ndarray, *_: np.ndarray) -> np.ndarray:
-            return true_positives * self._negative_costs - (detections - true_positives) * self._positive_costs
+            return true_positives * self._miss_costs - (detections - true_positives) * self._false_alarm_costs
 
-        return solve_image_threshold(matches, resamples, prior, compute_savings)
+        return solve_image_threshold(problem, compute_savings)
 
 
 class CountObjective(Objective):
@@ -271,10 +284,8 @@ class CountObjective(Objective):
 
     sign = -1
 
-    def _solve_unconstrained(
-        self, matches: Matches, resamples: ResamplingWeights, map_metrics: MetricArrays, prior: DefaultThresholds
-    ) -> np.ndarray:
-        return solve_counting_threshold(matches, resamples, prior)
+    def _solve_unconstrained(self, problem: ThresholdProblem) -> np.ndarray:
+        return solve_counting_threshold(problem)
 
 
 class ClassCountObjective(Objective):
@@ -285,14 +296,12 @@ class ClassCountObjective(Objective):
     def compute_value(self, metrics: MetricArrays, counts: ConfusionCounts) -> np.ndarray:
         return counts.compute_class_count_errors().sum(axis=1)
 
-    def _solve_unconstrained(
-        self, matches: Matches, resamples: ResamplingWeights, map_metrics: MetricArrays, prior: DefaultThresholds
-    ) -> np.ndarray:
+    def _solve_unconstrained(self, problem: ThresholdProblem) -> np.ndarray:
         def compute_gains(rows: Matches, weights: np.ndarray) -> np.ndarray:
-            ranks, object_counts = rank_in_image_and_class(rows, resamples)
+            ranks, object_counts = rank_in_image_and_class(rows, problem.resamples)
             return weights * np.where(ranks <= object_counts, 1, -1)
 
-        return solve_class_thresholds(matches, resamples, prior, compute_gains)
+        return solve_class_thresholds(problem, compute_gains)
 
 
 class CustomObjective(Objective):
@@ -309,43 +318,54 @@ class CustomObjective(Objective):
             raise PostoptError(f"the objective '{self.name}' must return a finite number")
         return values
 
-    def _solve_unconstrained(
-        self, matches: Matches, resamples: ResamplingWeights, map_metrics: MetricArrays, prior: DefaultThresholds
-    ) -> np.ndarray:
-        tables = prior.build_tables(_CUSTOM_THRESHOLD_GRID[:, None])
-        all_counts = (ConfusionCounts.from_matches(matches.apply_thresholds(table), resamples) for table in tables)
-        values = [self.compute_value(map_metrics | counts.compute_metrics(), counts) for counts in all_counts]
+    def _solve_unconstrained(self, problem: ThresholdProblem) -> np.ndarray:
+        tables = problem.defaults.build_tables(_CUSTOM_THRESHOLD_GRID[:, None])
+        values = []
+        for table in tables:
+            counts = ConfusionCounts.from_matches(problem.matches.apply_thresholds(table), problem.resamples)
+            values.append(self.compute_value(problem.map_metrics | counts.compute_metrics(), counts))
         return tables[np.argmax(values, axis=0)]
 
 
-def _create_cost_objective(options: ObjectiveConfig, names: Sequence[str]) -> Objective:
-    costs, is_image_level = (options.miss_cost, options.false_alarm_cost), options.level == "image"
-    if is_image_level and not any(isinstance(cost, Mapping) for cost in costs):
-        return ImageCostObjective(*(np.array([cost or 1.0]) for cost in costs), is_image_level=True)
+def _create_cost_objective(config: ObjectiveConfig, names: Sequence[str]) -> Objective:
+    is_image_level = config.level == "image"
+    is_per_class = isinstance(config.miss_cost, Mapping) or isinstance(config.false_alarm_cost, Mapping)
+    if is_image_level and not is_per_class:
+        return ImageCostObjective(
+            miss_costs=np.array([config.miss_cost or 1.0]),
+            false_alarm_costs=np.array([config.false_alarm_cost or 1.0]),
+            is_image_level=True,
+        )
+    return CostObjective(
+        miss_costs=_list_class_costs(config.miss_cost, names),
+        false_alarm_costs=_list_class_costs(config.false_alarm_cost, names),
+        is_image_level=is_image_level,
+    )
 
-    def list_class_costs(cost: float | Mapping[str, float] | None) -> np.ndarray:
-        per_class = cost if isinstance(cost, Mapping) else {"default": cost or 1.0}
-        return look_up_classes(ClassMap(names).build_table(per_class, 1.0, np.float64), range(len(names)))
 
-    return CostObjective(*map(list_class_costs, costs), is_image_level=is_image_level)
+def _list_class_costs(cost: float | Mapping[str, float] | None, names: Sequence[str]) -> np.ndarray:
+    """Return the cost by class id, from the value of `miss_cost=` or `false_alarm_cost=`."""
+    costs_by_key = cost if isinstance(cost, Mapping) else {"default": cost or 1.0}
+    table = ClassMap(names).build_table(costs_by_key, 1.0, np.float64)
+    return look_up_classes(table, range(len(names)))
 
 
-def _create_unconstrained(options: ObjectiveConfig, names: Sequence[str]) -> Objective:
-    is_image_level = options.level == "image"
-    match options.objective:
+def _create_unconstrained(config: ObjectiveConfig, names: Sequence[str]) -> Objective:
+    is_image_level = config.level == "image"
+    match config.objective:
         case "balanced" if is_image_level:
             return ImageObjective("balanced", "map")
         case "balanced":
             return Objective("balanced", "map", "f1", limits_redundancy=True)
         case "f1" | "fbeta" as name if is_image_level:
-            return ImageObjective(name, beta=options.beta or 1.0)
-        case "fbeta" if options.beta:
-            return Objective("fbeta", beta=options.beta)
+            return ImageObjective(name, beta=config.beta or 1.0)
+        case "fbeta" if config.beta:
+            return Objective("fbeta", beta=config.beta)
         case "precision" | "recall" as name:
-            target = options.min_recall if name == "precision" else options.min_precision
+            target = config.min_recall if name == "precision" else config.min_precision
             return TradeOffObjective(name, is_image_level=is_image_level, is_shared=not isinstance(target, Mapping))
         case "cost":
-            return _create_cost_objective(options, names)
+            return _create_cost_objective(config, names)
         case "count":
             return CountObjective("count", "count_error")
         case "class_count":
@@ -356,19 +376,19 @@ def _create_unconstrained(options: ObjectiveConfig, names: Sequence[str]) -> Obj
             return CustomObjective(function)
 
 
-def _asks_for_recall(options: ObjectiveConfig, objective: Objective) -> bool:
+def _asks_for_recall(config: ObjectiveConfig, objective: Objective) -> bool:
     if isinstance(objective, CostObjective) and objective.favors_recall:
         return True
-    is_custom = callable(options.objective)  # its preference is unknown
-    return is_custom or options.objective == "recall" or bool(options.min_recall) or (options.beta or 1) > 1
+    if callable(config.objective):  # its preference is unknown
+        return True
+    return config.objective == "recall" or bool(config.min_recall) or (config.beta or 1) > 1
 
 
-def create_objective(options: ObjectiveConfig, names: Sequence[str], labeled_classes: ArrayLike = ()) -> Objective:
-    """Return the objective that `options` select, for these class names and the classes of the ground-truth boxes."""
-    objective = _create_unconstrained(options, names)
-    objective.constraints = ConstraintSet.from_options(options, names, np.unique(labeled_classes).tolist())
-    objective.asks_for_recall = _asks_for_recall(options, objective)
-    objective.interpolates_thresholds = options.objective in _NEUTRAL_OBJECTIVES and not (
-        objective.constraints or objective.is_image_level
-    )
+def create_objective(config: ObjectiveConfig, names: Sequence[str], labeled_classes: ArrayLike = ()) -> Objective:
+    """Return the objective that `config` selects, for these class names and the classes of the ground-truth boxes."""
+    objective = _create_unconstrained(config, names)
+    objective.constraints = ConstraintSet.from_config(config, names, np.unique(labeled_classes).tolist())
+    objective.asks_for_recall = _asks_for_recall(config, objective)
+    is_neutral = config.objective in _NEUTRAL_OBJECTIVES
+    objective.interpolates_thresholds = is_neutral and not objective.constraints and not objective.is_image_level
     return objective

@@ -5,17 +5,28 @@ from typing import Any
 
 from yolo_postopt.utils.errors import PostoptError, create_unknown_name_error
 
+# By objective: the options that only it accepts.
 OBJECTIVE_OPTIONS = {
-    "balanced": (), "map": (), "map50": (), "f1": (), "fbeta": ("beta",), "precision": (), "recall": (),
-    "cost": ("miss_cost", "false_alarm_cost"), "count": (), "class_count": (),
-}  # fmt: skip
+    "balanced": (),
+    "map": (),
+    "map50": (),
+    "f1": (),
+    "fbeta": ("beta",),
+    "precision": (),
+    "recall": (),
+    "cost": ("miss_cost", "false_alarm_cost"),
+    "count": (),
+    "class_count": (),
+}
 COUNT_OBJECTIVES = ("count", "class_count")
 _REQUIRED_OPTIONS = {"fbeta": "beta", "precision": "min_recall", "recall": "min_precision"}
 _IMAGE_OBJECTIVES = ("balanced", "f1", "fbeta", "precision", "recall", "cost")
+# The descriptions of the objectives that are not fractions.
 _QUANTITIES = {
-    "cost": "cost per image", "count": "the count error per image",
+    "cost": "cost per image",
+    "count": "the count error per image",
     "class_count": "the sum of the classes' count errors per image",
-}  # fmt: skip
+}
 
 
 def get_objective_name(objective: Any) -> str:
@@ -31,7 +42,8 @@ def validate_objective_options(objective: Any, options: Mapping[str, Any]) -> No
         for name in names:
             if owner != objective and options[name] is not None:
                 raise PostoptError(f"{name}= requires objective={owner}, got {get_objective_name(objective)}")
-    if (required := _REQUIRED_OPTIONS.get(get_builtin_name(objective))) and options[required] is None:
+    required = _REQUIRED_OPTIONS.get(get_builtin_name(objective))
+    if required and options[required] is None:
         raise PostoptError(f"objective={objective} needs {required}=")
     is_level_used = options["min_recall"] or options["min_precision"] or objective in _IMAGE_OBJECTIVES
     if options["level"] == "image" and not is_level_used:
@@ -52,7 +64,7 @@ def describe_objective(objective_name: str, is_image_level: bool) -> str:
 
 
 def is_fraction(objective_name: str) -> bool:
-    """Whether the objective runs from 0 to 1, and is therefore displayed in percentage points."""
+    """Return whether the objective runs from 0 to 1, and is therefore displayed in percentage points."""
     return objective_name in OBJECTIVE_OPTIONS and objective_name not in _QUANTITIES
 
 

@@ -5,7 +5,10 @@ from enum import StrEnum
 
 
 class Outcome(StrEnum):
-    """Whether the evidence proves a requirement, contradicts it, or is too little for either. In order of severity."""
+    """Whether the evidence proves a requirement, contradicts it, or is too little for either.
+
+    The members are in ascending order of severity.
+    """
 
     MET = "met"
     UNDECIDED = "undecided"

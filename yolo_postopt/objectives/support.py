@@ -15,15 +15,15 @@ from yolo_postopt.structures.model_spec import DEFAULT_CONF
 THRESHOLD_DECIMALS = 4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ClassSupport:
-    """Arrays indexed by class id.
+    """How much ground truth each class has, as arrays indexed by class id.
 
     Attributes:
         effective_counts: The number of ground-truth boxes, with those of related images discounted.
         is_untuned: Whether the class gets the recipe's `fallback`, because it is absent or rare.
         raising_weights: From 0 to 1, how far its threshold may rise above the one that has the baseline's recall.
-        lowering_weights: The same for falling below it, which the ground truth of other classes can also justify.
+        lowering_weights: From 0 to 1, how far it may fall below that one, which other classes' labels can justify too.
     """
 
     effective_counts: np.ndarray
@@ -34,20 +34,30 @@ class ClassSupport:
     @classmethod
     def from_capture(cls, capture: Capture) -> Self:
         counts = ResamplingWeights.from_capture(capture).effective_counts[0]
-        is_untuned, total = counts == 0, counts.sum()
+        total = counts.sum()
+        is_untuned = counts == 0
         is_small = ~is_untuned & (counts < STATISTICS.rare_class_count)
         if is_small.sum() < STATISTICS.min_small_classes:
-            is_untuned |= is_small & (counts < STATISTICS.rare_class_ratio * total / max((counts > 0).sum(), 1))
+            labeled_class_count = max((counts > 0).sum(), 1)
+            is_rare = counts < STATISTICS.rare_class_ratio * total / labeled_class_count
+            is_untuned |= is_small & is_rare
         raising_weights = compute_shrinkage(counts**2, STATISTICS.raising_prior_count**2)
         lowering_weights = np.maximum(raising_weights, compute_shrinkage(total, STATISTICS.lowering_prior_count))
-        return cls(counts, is_untuned, raising_weights, lowering_weights)
+        return cls(
+            effective_counts=counts,
+            is_untuned=is_untuned,
+            raising_weights=raising_weights,
+            lowering_weights=lowering_weights,
+        )
 
 
 @dataclass(frozen=True)
 class DefaultThresholds:
-    """What thresholds fall back on where ground truth is scarce. `baseline` is on the same resamples as they are.
+    """The defaults toward which solved thresholds are shrunk where ground truth is scarce.
 
-    `untuned_conf` is the threshold of the untuned classes under the recipe whose thresholds are solved.
+    Attributes:
+        baseline: The baseline's counts, on the resamples that the thresholds are solved on.
+        untuned_conf: The threshold of the untuned classes under the recipe whose thresholds are solved.
     """
 
     support: ClassSupport
@@ -55,6 +65,7 @@ class DefaultThresholds:
     untuned_conf: float = DEFAULT_CONF
 
     def select_tuned(self, matches: Matches) -> Matches:
+        """Return the rows of `matches` whose classes are tuned."""
         is_untuned = self.support.is_untuned
         return matches.take(~is_untuned[matches.classes]) if is_untuned.any() else matches
 

@@ -25,7 +25,8 @@ _TEMPORARY_NAME = re.compile(rf"\.shards-[0-9a-f]{{32}}|{re.escape(storage.TEMPO
 
 
 def get_cache_directory() -> Path:
-    return Path(os.environ.get("YOLO_POSTOPT_CACHE") or platformdirs.user_cache_dir("yolo-postopt")) / "captures"
+    root = os.environ.get("YOLO_POSTOPT_CACHE") or platformdirs.user_cache_dir("yolo-postopt")
+    return Path(root) / "captures"
 
 
 def get_shard_directory(capture_directory: Path) -> Path:
@@ -46,12 +47,12 @@ def load_or_create_capture(
         if split_name:
             LOGGER.info(f"Reusing the cached candidates of split '{split_name}'")
         with suppress(OSError):
-            os.utime(directory)
+            os.utime(directory)  # marks the entry as recently used
         return capture
     try:
         directory.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=directory.parent, prefix=storage.TEMPORARY_PREFIX):
-            _evict_entries()  # after the test of the directory, and before the network starts
+            _evict_entries()  # only once the directory has proved writable, and before the network starts
         storage.save_capture(generate_batches(directory), directory)
         if capture := storage.load_capture(directory):
             return capture
@@ -66,16 +67,21 @@ def _evict_entries() -> None:
 
     The directory may contain the user's own files, so only recognized entries are removed.
     """
-    captures = []
+    captures = []  # the modification time, the size in bytes and the directory of each
     for entry in get_cache_directory().iterdir():
         with suppress(OSError):  # another process may remove it concurrently
             modified = entry.stat().st_mtime
             if _TEMPORARY_NAME.fullmatch(entry.name) and time.time() - modified > _ABANDONED_SECONDS:
                 shutil.rmtree(entry)
-            elif _CAPTURE_NAME.fullmatch(entry.name) and all((entry / name).is_file() for name in storage.MARKER_FILES):
-                captures.append((modified, sum(file.stat().st_size for file in entry.iterdir()), entry))
+            elif _is_capture_directory(entry):
+                byte_count = sum(file.stat().st_size for file in entry.iterdir())
+                captures.append((modified, byte_count, entry))
     total_bytes = 0
     for _, byte_count, entry in sorted(captures, reverse=True):
         total_bytes += byte_count
         if total_bytes > MAX_CACHE_BYTES:
             shutil.rmtree(entry, ignore_errors=True)
+
+
+def _is_capture_directory(path: Path) -> bool:
+    return bool(_CAPTURE_NAME.fullmatch(path.name)) and all((path / name).is_file() for name in storage.MARKER_FILES)

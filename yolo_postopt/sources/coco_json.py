@@ -47,25 +47,42 @@ class Dataset(msgspec.Struct):
     annotations: list[Annotation] = []
 
 
-def read_json(path: Path, argument: str) -> tuple[bytes, Any]:
-    """Return the file as strict JSON, and its `list[Result]` if `argument` is `predictions`, else its `Dataset`."""
+def read_predictions(path: Path) -> tuple[bytes, list[Result]]:
+    """Return the file of `predictions=` as strict JSON, and its results."""
+    return _read_json(path, "predictions", list[Result])
+
+
+def read_labels(path: Path) -> Dataset:
+    """Return the content of the file of `labels=`."""
+    return _read_json(path, "labels", Dataset)[1]
+
+
+def _read_json(path: Path, argument: str, schema: Any) -> tuple[bytes, Any]:
+    """Return the file that the option `argument` names as strict JSON, and decoded as `schema`."""
     if not path.is_file():
         raise PostoptError(f"'{path}' does not exist")
-    content, is_list = path.read_bytes(), argument == "predictions"
-    decoder = msgspec.json.Decoder(list[Result] if is_list else Dataset, strict=False)
+    content = path.read_bytes()
+    decoder = msgspec.json.Decoder(schema, strict=False)
     try:
         try:
             return content, decoder.decode(content)
         except msgspec.ValidationError:
             raise
-        except ValueError:  # Python's parser is slower, but reads NaN, a byte order mark and UTF-16
-            values = json.loads(content, parse_constant=lambda _: None)
-            content = json.dumps(values, ensure_ascii=False).encode(errors="replace")
+        except ValueError:
+            content = _convert_to_strict_json(content)
             return content, decoder.decode(content)
     except msgspec.ValidationError as error:
-        if content.lstrip().startswith(b"[") == is_list:
+        is_list = content.lstrip().startswith(b"[")
+        expects_list = schema is not Dataset
+        if is_list == expects_list:
             raise PostoptError(f"{path}: {error}".replace("got `null`", "got null or NaN")) from None
-        expected = "a list of results" if is_list else "an object with images and categories"
+        expected = "a list of results" if expects_list else "an object with images and categories"
         raise PostoptError(f"{argument}={path} is not {expected}. Are predictions= and labels= swapped?") from None
     except (ValueError, RecursionError) as error:
         raise PostoptError(f"{path}: not JSON: {error}") from None
+
+
+def _convert_to_strict_json(content: bytes) -> bytes:
+    """Re-encode `content` with Python's parser, which is slower, but reads NaN, a byte order mark and UTF-16."""
+    values = json.loads(content, parse_constant=lambda _: None)
+    return json.dumps(values, ensure_ascii=False).encode(errors="replace")

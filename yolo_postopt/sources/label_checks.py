@@ -14,7 +14,9 @@ from yolo_postopt.utils.selection import select_evenly
 
 _MAX_CHECKED_IMAGES = 2_000
 _MIN_GROUND_TRUTH_COUNT = 20  # fewer can disagree by chance
-_MIN_CLASS_MATCHES, _CONFUSION_FRACTION = 8, 0.8
+_MIN_CLASS_MATCHES = 8
+_CONFUSION_FRACTION = 0.8
+_SHUFFLE_COUNT = 5
 _PLACEHOLDER = re.compile(r"(class)?\d+")
 
 
@@ -30,10 +32,12 @@ def validate_class_names(
     Names that merely differ in spelling go by id. `is_selection` is whether `classes=` names the ids to use.
     Returns whether any name confirms that the classes are the same.
     """
-    model, data = ([_normalize_name(name) for name in names] for names in (model_names, data_names))
+    model = list(map(_normalize_name, model_names))
+    data = list(map(_normalize_name, data_names))
     model_ids = {name: class_id for class_id, name in enumerate(model) if not _PLACEHOLDER.fullmatch(name)}
     for class_id, name in enumerate(data):
-        if name in model_ids and model[class_id : class_id + 1] != [name]:
+        has_same_id = class_id < len(model) and model[class_id] == name
+        if name in model_ids and not has_same_id:
             raise PostoptError(
                 f"the data's classes are not in the model's order: '{data_names[class_id]}' is class {class_id} in the "
                 f"data and class {model_ids[name]} in the model. Use the data.yaml that the model was trained with"
@@ -54,26 +58,29 @@ def _abbreviate_names(names: Sequence[str]) -> str:
 
 
 def _select_sample(capture: Capture, view_index: int) -> tuple[Detections, Detections, np.ndarray]:
-    """Return one source's top detections, twice as many as the ground truth; the ground truth; the image sizes."""
+    """Return the detections, the ground truth and the sizes of a sample of the images.
+
+    The detections are those of one view after NMS with the highest scores, twice as many as the ground-truth boxes.
+    """
     images = select_evenly(len(capture), _MAX_CHECKED_IMAGES)
     sample = capture.select_images(images) if len(images) < len(capture) else capture
-    candidates, ground_truth = sample.candidates, sample.counted_ground_truth
-    detections = candidates.detections.filter(
-        candidates.detections.is_top_class & (candidates.detections.view_index == view_index)
-    )
+    ground_truth = sample.counted_ground_truth
+    detections = sample.candidates.detections
+    detections = detections.filter(detections.is_top_class & (detections.view_index == view_index))
     if capture.classes is not None:
         detections = detections.filter(np.isin(detections.classes, capture.classes))
     detections = apply_nms(detections, np.array([0.7], np.float32))
-    if len(detections) > 2 * len(ground_truth) > 0:
-        detections = detections.filter(detections.scores >= np.sort(detections.scores)[-2 * len(ground_truth)])
-    return detections, ground_truth, candidates.image_sizes
+    max_count = 2 * len(ground_truth)
+    if 0 < max_count < len(detections):
+        min_score = np.sort(detections.scores)[-max_count]
+        detections = detections.filter(detections.scores >= min_score)
+    return detections, ground_truth, sample.candidates.image_sizes
 
 
 def _find_best_boxes(detections: Detections, ground_truth: Detections) -> np.ndarray:
     """Return per ground-truth box the top detection of any class that overlaps it by at least 0.5; -1 for none."""
-    detections, ground_truth = (
-        batch.replace(classes=np.zeros_like(batch.classes)) for batch in (detections, ground_truth)
-    )
+    detections = detections.replace(classes=np.zeros_like(detections.classes))
+    ground_truth = ground_truth.replace(classes=np.zeros_like(ground_truth.classes))
     rows, ground_truth_rows = find_box_overlaps(detections, ground_truth).list_pairs(detections, ground_truth)
     best = np.full(len(ground_truth), len(detections))
     np.minimum.at(best, ground_truth_rows, rows)
@@ -89,7 +96,9 @@ def validate_box_format(capture: Capture, view_index: int, name: str) -> None:
     detections, ground_truth, image_sizes = _select_sample(capture, view_index)
     if not len(detections):
         return
-    first, second = detections.boxes[:, :2], detections.boxes[:, 2:] - detections.boxes[:, :2]
+    # The first and the second pair of numbers of each `bbox`, as the file has them.
+    first = detections.boxes[:, :2]
+    second = detections.boxes[:, 2:] - first
     if max(first.max(), second.max()) <= 1.5 and image_sizes.max() > 16:
         raise PostoptError(f"{name}: bbox is normalized to 0 to 1, but COCO's is [x, y, width, height] in pixels")
     interpretations = {
@@ -109,15 +118,15 @@ def validate_box_format(capture: Capture, view_index: int, name: str) -> None:
 def validate_image_pairing(capture: Capture, view_index: int, name: str, likely_cause: str) -> None:
     """Reject boxes that fit their own image's labels no better than those of another image."""
     detections, ground_truth, _ = _select_sample(capture, view_index)
-    matched_count, image_count = _count_matched(detections, ground_truth), ground_truth.image_count
+    matched_count = _count_matched(detections, ground_truth)
     if min(len(ground_truth), len(detections)) < _MIN_GROUND_TRUTH_COUNT or matched_count >= len(ground_truth) / 2:
         return
-    shuffles = (np.random.default_rng(seed).permutation(image_count) for seed in range(5))
+    shuffles = (np.random.default_rng(seed).permutation(ground_truth.image_count) for seed in range(_SHUFFLE_COUNT))
     chance_count = np.mean([_count_matched(detections, ground_truth.select_images(order)) for order in shuffles])
     if matched_count <= chance_count + 2 * np.sqrt(chance_count) + len(ground_truth) / 100:
         raise PostoptError(
             f"{name}: the boxes fit {matched_count} of {len(ground_truth)} labels, "
-            f"no more than by chance ({chance_count:.0f}). " + likely_cause
+            f"no more than by chance ({chance_count:.0f}). {likely_cause}"
         )
 
 
@@ -125,16 +134,20 @@ def validate_class_pairing(capture: Capture, view_index: int, name: str) -> None
     """Reject class ids that are permuted or shifted: one class is found as another, which is not found as itself."""
     detections, ground_truth, _ = _select_sample(capture, view_index)
     best = _find_best_boxes(detections, ground_truth)
-    actual, predicted = ground_truth.classes[best >= 0], detections.classes[best[best >= 0]]
+    is_found = best >= 0
+    actual = ground_truth.classes[is_found]
+    predicted = detections.classes[best[is_found]]
     class_count = len(capture.names)
-    totals, correct = (np.bincount(ids, minlength=class_count) for ids in (actual, actual[actual == predicted]))
+    totals = np.bincount(actual, minlength=class_count)
+    correct = np.bincount(actual[actual == predicted], minlength=class_count)
     is_confused = (totals >= _MIN_CLASS_MATCHES) & (correct <= (1 - _CONFUSION_FRACTION) * totals)
     is_plausible_target = is_confused | ((totals == 0) & (correct.sum() < totals.sum() / 10))
     for class_id in is_confused.nonzero()[0]:
         counts = np.bincount(predicted[actual == class_id], minlength=class_count)
-        if counts.max() >= _CONFUSION_FRACTION * totals[class_id] and is_plausible_target[other := counts.argmax()]:
+        other_id = counts.argmax()
+        if counts.max() >= _CONFUSION_FRACTION * totals[class_id] and is_plausible_target[other_id]:
             raise PostoptError(
                 f"{name}: the class ids do not match the labels': {counts.max()} of {totals[class_id]} objects labeled "
-                f"'{capture.names[class_id]}' are detected as '{capture.names[other]}'. "
+                f"'{capture.names[class_id]}' are detected as '{capture.names[other_id]}'. "
                 "Are the ids shifted or reordered?"
             )

@@ -111,14 +111,14 @@ class TuningConfig(ObjectiveConfig, SplitOptions):
         super().__post_init__()
         if self.holdout == self.split:
             raise PostoptError(f"holdout={self.holdout} must be another split than the one that is tuned on")
-        self.create_search_space()
+        self.create_search_space()  # validates `methods` and `space`
 
     @property
     def max_trials(self) -> int:
         return self.trials or DEFAULT_TRIAL_COUNT
 
     def create_search_space(self, stored_settings: Mapping[str, Any] | None = None) -> SearchSpace:
-        """`stored_settings` are those of a study that is resumed."""
+        """Return the steps and ranges to search. `stored_settings` are the settings of a study that is resumed."""
         path = None if self.space is None else Path(self.space)
         stored = stored_settings["methods"] if stored_settings else None
         return SearchSpace(self.methods, path, is_static=self.format == STATIC_FORMAT, stored=stored)
@@ -126,8 +126,8 @@ class TuningConfig(ObjectiveConfig, SplitOptions):
     def to_settings(self, stored_settings: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Return the options that determine the trials, as JSON values."""
         omitted = (*_UNRECORDED_OPTIONS, *ObjectiveConfig.list_options())
-        names = (name for name in TuningConfig.list_options() if name not in omitted)
-        settings = {name: value for name in names if (value := getattr(self, name)) is not None}
+        values = {name: getattr(self, name) for name in TuningConfig.list_options() if name not in omitted}
+        settings = {name: value for name, value in values.items() if value is not None}
         if not stored_settings or "pad" in stored_settings:  # a study that was stored without it also searches padding
             settings["pad"] = self.pad or 0
         methods = self.create_search_space(stored_settings).to_dict()

@@ -21,15 +21,16 @@ INITIAL_THRESHOLDS = np.array([[0.3, 0.5, 0.4, 0.4]])
 
 def solve_thresholds(capture=TUNING_CAPTURE, maximized_metric=None, **options):
     """Return the thresholds, the shortfall, and a function from any thresholds to their `ConstraintResult` list."""
-    matches, resamples = Replay(capture).match(RECIPE).select_thresholdable(), ResamplingWeights.from_capture(capture)
-    constraints = ConstraintSet.from_options(ObjectiveConfig(**options), capture.names, range(3))
+    matches = Replay(capture).match(RECIPE).select_thresholdable()
+    resamples = ResamplingWeights.from_capture(capture)
+    constraints = ConstraintSet.from_config(ObjectiveConfig(**options), capture.names, range(3))
     solver = ConstrainedSolver(constraints, np.zeros(3, bool), maximized_metric)
     (table,), (shortfall,) = solver.solve_thresholds(INITIAL_THRESHOLDS, matches, resamples)
-    return (
-        table,
-        shortfall,
-        lambda table: constraints.certify_on_tuning_images(matches.apply_thresholds(table), resamples, capture.names),
-    )
+
+    def certify_thresholds(thresholds):
+        return constraints.certify_on_tuning_images(matches.apply_thresholds(thresholds), resamples, capture.names)
+
+    return table, shortfall, certify_thresholds
 
 
 @pytest.mark.parametrize("level", ["box", "image"])
@@ -64,7 +65,7 @@ def test_solver_keeps_thresholds_that_meet_constraints(options):
 
 def test_significance_falls_with_constraints_and_with_trials():
     one, two = (
-        ConstraintSet.from_options(ObjectiveConfig(min_recall=0.5, min_precision=target), "abc", ())
+        ConstraintSet.from_config(ObjectiveConfig(min_recall=0.5, min_precision=target), "abc", ())
         for target in (None, 0.5)
     )
     assert one.significance == pytest.approx(0.01, rel=0.01)
@@ -73,10 +74,11 @@ def test_significance_falls_with_constraints_and_with_trials():
 
 
 def test_guarantee_holds_on_new_batches():
-    capture, rng = create_noisy_capture(5, 600), np.random.default_rng(0)
+    capture = create_noisy_capture(5, 600)
+    rng = np.random.default_rng(0)
     matches = Replay(capture).match(RECIPE).select_thresholdable()
     is_tuning = np.array([rng.permutation(600) < 300 for _ in range(200)])
-    constraints = ConstraintSet.from_options(ObjectiveConfig(min_recall=0.7), capture.names, ())
+    constraints = ConstraintSet.from_config(ObjectiveConfig(min_recall=0.7), capture.names, ())
     tables, shortfalls = ConstrainedSolver(constraints, np.zeros(3, bool), "precision").solve_thresholds(
         np.full((200, 4), 0.25), matches, ResamplingWeights.from_capture(capture, is_tuning)
     )
@@ -95,8 +97,9 @@ def test_every_objective_meets_two_constraints(objective):
     )
     results = outcome.results.to_dict()
     assert [(row["metric"], row["class"], row["level"], row["met"]) for row in results["constraints"]] == [
-        ("recall", "b", "box", True), ("precision", None, "box", True),
-    ]  # fmt: skip
+        ("recall", "b", "box", True),
+        ("precision", None, "box", True),
+    ]
     holdout = results["holdout"]
     assert holdout["classes"][1]["tuned"]["recall"] == holdout["constraints"][0]["value"] >= 0.75
     assert holdout["tuned"]["precision"] >= 0.6
@@ -178,14 +181,14 @@ def test_image_precision_without_background_is_not_guaranteed():
 @pytest.mark.parametrize("options", [{"objective": "precision", "min_recall": {"b": 0.8}}, {}], ids=str)
 def test_study_has_one_expected_figure(options):
     outcome = run_synthetic_study(trials=3, **options)
-    results, expected = outcome.results, outcome.results.expected["objective"]
+    results = outcome.results
+    expected = results.expected["objective"]
     assert expected.value == pytest.approx(results.baseline.objective + results.expected_gain["objective"].value)
     assert expected.value == pytest.approx(outcome.recipe.origin.expected["objective"][0], abs=1e-4)
     assert expected.value == pytest.approx(results.tuned.objective, abs=0.03)
     assert f"about {100 * expected.value:.1f} (90% interval {100 * expected.low:.1f} to" in results.conclusion.text
-    assert {row[0]: row[-2] for row in create_results_table(results)}[
-        results.objective
-    ] == f"{100 * expected.value:.1f}"
+    expected_cells = {row[0]: row[-2] for row in create_results_table(results)}
+    assert expected_cells[results.objective] == f"{100 * expected.value:.1f}"
 
 
 def test_expected_interval_covers_new_images_under_a_constraint():

@@ -32,18 +32,12 @@ def list_reported_scores(recipe, class_id):
 @pytest.mark.parametrize(("methods", "preset"), [("nms,vote,rescore", "nms"), (None, "auto")])
 def test_untuned_class_keeps_detections_of_preset(options, ground_truth_count, methods, preset):
     classes = TUNING_CAPTURE.ground_truth.classes
-    outcome = run_synthetic_study(
-        replace(
-            TUNING_CAPTURE,
-            ground_truth=TUNING_CAPTURE.ground_truth.filter(
-                (classes != 1) | ((classes == 1).cumsum() <= ground_truth_count)
-            ),
-        ),
-        methods=methods,
-        **options,
-    )
+    is_kept = (classes != 1) | ((classes == 1).cumsum() <= ground_truth_count)
+    capture = replace(TUNING_CAPTURE, ground_truth=TUNING_CAPTURE.ground_truth.filter(is_kept))
+    outcome = run_synthetic_study(capture, methods=methods, **options)
     expected = list_reported_scores(Recipe.load(preset), 1)
-    assert expected and list_reported_scores(outcome.recipe, 1) == pytest.approx(expected, abs=1e-6)
+    assert expected
+    assert list_reported_scores(outcome.recipe, 1) == pytest.approx(expected, abs=1e-6)
     assert list_reported_scores(outcome.recipe, 0) != list_reported_scores(Recipe.load(preset), 0)
     assert "are left untuned: b." in format_study(outcome.results, outcome.recipe)
 
@@ -51,15 +45,18 @@ def test_untuned_class_keeps_detections_of_preset(options, ground_truth_count, m
 @pytest.mark.parametrize("method", ["rescore", "refine"])
 def test_learned_step_keeps_confident_box_outside_fitted_size_range(method):
     """In the tuning images, the smaller a box is, the more likely it is a false positive. `fbeta` has no `trust`."""
-    rng, images = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    corners = np.arange(5)[:, None] * [120.0, 0]
+    images = []
     for _ in range(60):
-        corners, sides = np.arange(5)[:, None] * [120.0, 0], rng.uniform(60, 110, (5, 1))
-        boxes, is_object = np.hstack([corners, corners + sides]), sides[:, 0] > rng.normal(80, 5, 5)
+        sides = rng.uniform(60, 110, (5, 1))
+        boxes = np.hstack([corners, corners + sides])
+        is_object = sides[:, 0] > rng.normal(80, 5, 5)
         images.append((boxes, rng.uniform(0.3, 0.9, 5), [0] * 5, boxes[is_object], [0] * is_object.sum()))
     recipe = run_synthetic_study(create_capture(images, ("a",)), methods=method, objective="fbeta", beta=1).recipe
 
     def is_reported(side, score):
-        """Beside boxes of the usual sizes, because `refine` also compares a box with the others."""
+        """Test a box among others of the usual sizes, because `refine` also compares a box with the others."""
         sides = np.array([side, 75, 85, 95, 105])[:, None]
         boxes = np.hstack([corners, corners + sides])
         return 0 in recipe.apply(boxes, [score, *[0.6] * 4], [0] * 5, image_shape=(640, 640)).index

@@ -10,19 +10,19 @@ from yolo_postopt import Recipe
 from yolo_postopt.evaluation.metrics.counts import ConfusionCounts
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
+from yolo_postopt.objectives.config import ObjectiveConfig
 from yolo_postopt.objectives.definitions import create_objective
 from yolo_postopt.objectives.support import ClassSupport, DefaultThresholds
 from yolo_postopt.objectives.thresholds import sweep_shared_threshold
-from yolo_postopt.study.config import TuningConfig
 
 
 def solve_thresholds(capture, **options):
     resamples = ResamplingWeights.from_capture(capture)
     matches = Replay(capture).match(Recipe.load("nms")).select_thresholdable()
-    objective = create_objective(TuningConfig(**options), capture.names)
+    objective = create_objective(ObjectiveConfig(**options), capture.names)
     baseline = ConfusionCounts.from_matches(matches.apply_thresholds(np.array([0.25])), resamples)
-    prior = DefaultThresholds(ClassSupport.from_capture(capture), baseline)
-    return objective.solve_thresholds(matches, resamples, {}, prior, 1).thresholds[0], objective, matches
+    defaults = DefaultThresholds(ClassSupport.from_capture(capture), baseline)
+    return objective.solve_thresholds(matches, resamples, {}, defaults, 1).thresholds[0], objective, matches
 
 
 @pytest.mark.parametrize(
