@@ -7,7 +7,7 @@ import numpy as np
 
 from yolo_postopt.evaluation.capture import Capture
 from yolo_postopt.evaluation.protocols.overlaps import find_box_overlaps
-from yolo_postopt.ops.numba.suppression import apply_nms
+from yolo_postopt.ops.boxes import apply_nms
 from yolo_postopt.structures.detections import Detections
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.selection import select_evenly
