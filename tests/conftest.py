@@ -1,4 +1,6 @@
+import gc
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -22,12 +24,35 @@ os.environ.update(
     YOLO_CONFIG_DIR=str(_HOME),
     YOLO_POSTOPT_CACHE=str(_HOME / "cache"),
     MLFLOW_DISABLE_TELEMETRY="true",
-    OMP_WAIT_POLICY="PASSIVE",  # with the default spin-wait, concurrent test processes slow each other down
+    OPENVINO_TELEMETRY_OPTOUT="1",
+    ORT_DISABLE_TELEMETRY="1",
     PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
 )
 
+# The xdist workers and all subprocesses inherit these variables. They reduce CPU time.
+_STARTUP_DIRECTORY = Path(__file__).parent / "helpers" / "startup"
+_MALLOC_TUNABLES = {"mmap_threshold": 2**25, "trim_threshold": 2**29, "top_pad": 2**24, "hugetlb": 1}
+os.environ.update(
+    # Idle threads spin, which slows down the other test processes.
+    OMP_WAIT_POLICY="PASSIVE",
+    OMP_NUM_THREADS="1",
+    OPENBLAS_NUM_THREADS="1",
+    ORT_INTRA_OP_NUM_THREADS="1",
+    # By default, glibc returns each large tensor to the kernel, and the next one causes page faults again.
+    GLIBC_TUNABLES=":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC_TUNABLES.items()),
+    PYTHONPATH=os.pathsep.join(filter(None, [str(_STARTUP_DIRECTORY), os.environ.get("PYTHONPATH")])),
+)
+runpy.run_path(str(_STARTUP_DIRECTORY / "sitecustomize.py"))
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+_VALIDATION_STRIDES = {"neu-det": 5, "bccd": 1, "coco256": 4}  # by real dataset: `real` keeps every n-th image
+
+
+def pytest_collection_finish():
+    """Exclude the imported modules from garbage collection."""
+    gc.freeze()
 
 
 def pytest_unconfigure():
@@ -88,12 +113,12 @@ def real(tmp_path_factory, registered):
         pytest.skip("YOLO_POSTOPT_FIXTURES is not set")
     assert Path(source, "models").is_dir(), f"YOLO_POSTOPT_FIXTURES={source} has no models directory"
     copy = tmp_path_factory.mktemp("real") / "fixtures"
-    for name in ("models", "neu-det", "bccd", "coco256"):
+    for name in ("models", *_VALIDATION_STRIDES):
         ignore = shutil.ignore_patterns("*.cache", "train")
         shutil.copytree(Path(source, name), copy / name, copy_function=shutil.copyfile, ignore=ignore)
     for directory in (copy, *copy.rglob("*/")):
         directory.chmod(0o755)
-    for name, stride in (("neu-det", 5), ("coco256", 4)):
+    for name, stride in _VALIDATION_STRIDES.items():
         files = sorted((copy / name / "images" / "val").iterdir())
         for file in set(files) - set(files[::stride]):
             file.unlink()
