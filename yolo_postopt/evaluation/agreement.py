@@ -1,6 +1,6 @@
 """How closely two runs over the same images agree."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +9,13 @@ from yolo_postopt.structures.detections import Detections
 
 
 class Tolerance(NamedTuple):
-    """Two boxes of one class are the same within `score`, and within `pixels` or `size_fraction` of the longer side.
+    """The differences within which two runs count as equal.
 
-    `unequal_fraction` of the boxes may differ, because rounding moves some across a threshold.
+    Attributes:
+        score: The maximum difference between the scores of two equal boxes of one class.
+        pixels: The maximum difference between their coordinates.
+        size_fraction: That maximum as a fraction of the box's longer side. The larger of the two maximums applies.
+        unequal_fraction: The fraction of the boxes that may differ, because rounding moves some across a threshold.
     """
 
     score: float
@@ -26,9 +30,10 @@ REDUCED_PRECISION = Tolerance(score=0.05, pixels=2.0, size_fraction=0.03, unequa
 
 @dataclass(frozen=True)
 class Agreement:
-    """A box that only one of the runs has counts as a box, and not as an equal one."""
+    """Running counts of the images and boxes on which two runs agree. A box of only one run counts as unequal."""
 
     tolerance: Tolerance
+    _: KW_ONLY
     image_count: int = 0
     equal_image_count: int = 0
     box_count: int = 0
@@ -37,13 +42,14 @@ class Agreement:
     def add_image(self, expected: Detections, actual: Detections, scale: float = 1.0) -> "Agreement":
         """Return the counts with one more image, which has `scale` pixels per pixel of the tolerance."""
         tolerance = self.tolerance._replace(pixels=self.tolerance.pixels * scale)
-        equal_count, count = count_equal_boxes(expected, actual, tolerance), max(len(expected), len(actual))
-        return Agreement(
-            self.tolerance,
-            self.image_count + 1,
-            self.equal_image_count + (equal_count == count),
-            self.box_count + count,
-            self.equal_box_count + equal_count,
+        equal_box_count = count_equal_boxes(expected, actual, tolerance)
+        box_count = max(len(expected), len(actual))
+        return replace(
+            self,
+            image_count=self.image_count + 1,
+            equal_image_count=self.equal_image_count + int(equal_box_count == box_count),
+            box_count=self.box_count + box_count,
+            equal_box_count=self.equal_box_count + equal_box_count,
         )
 
     @property
@@ -53,26 +59,36 @@ class Agreement:
         return self.box_count - self.equal_box_count <= expected_count + 2 * expected_count**0.5
 
 
-def _list_coordinates(detections: Detections) -> tuple[np.ndarray, np.ndarray]:
-    """Return `(N, values)` coordinates, and each box's longer side. An oriented box has its bounding box and sides."""
+def _get_sides(detections: Detections) -> np.ndarray:
     boxes = detections.boxes
-    sides = boxes[:, 2:4] if detections.is_rotated else boxes[:, 2:] - boxes[:, :2]
-    if detections.is_rotated:  # the same box has several forms
-        cos, sin = np.abs(np.cos(boxes[:, 4:])), np.abs(np.sin(boxes[:, 4:]))
-        boxes = np.hstack([boxes[:, :2], sides * cos + sides[:, ::-1] * sin, np.sort(sides, axis=1)])
+    return boxes[:, 2:4] if detections.is_rotated else boxes[:, 2:] - boxes[:, :2]
+
+
+def _list_coordinates(detections: Detections) -> np.ndarray:
+    """Return one row per box with the coordinates to compare, including those of its keypoints."""
+    coordinates = detections.boxes
+    if detections.is_rotated:
+        # One oriented box has several `xywhr` forms, so compare its center, its bounding box and its sorted sides.
+        sides = _get_sides(detections)
+        angles = detections.boxes[:, 4:]
+        bounding_sides = sides * np.abs(np.cos(angles)) + sides[:, ::-1] * np.abs(np.sin(angles))
+        coordinates = np.hstack([detections.boxes[:, :2], bounding_sides, np.sort(sides, axis=1)])
     if detections.keypoints is not None:
-        boxes = np.hstack([boxes, detections.keypoints[..., 0], detections.keypoints[..., 1]])
-    return boxes, sides.max(axis=1, initial=0)
+        coordinates = np.hstack([coordinates, detections.keypoints[..., 0], detections.keypoints[..., 1]])
+    return coordinates
 
 
 def count_equal_boxes(expected: Detections, actual: Detections, tolerance: Tolerance) -> int:
     """Return the number of one-to-one pairs between the boxes of one image."""
     if not (len(expected) and len(actual)):
         return 0
-    (coordinates, sides), (other_coordinates, _) = _list_coordinates(expected), _list_coordinates(actual)
+    expected_coordinates = _list_coordinates(expected)
+    actual_coordinates = _list_coordinates(actual)
+    longer_sides = _get_sides(expected).max(axis=1, initial=0)
+    max_distances = np.maximum(longer_sides * tolerance.size_fraction, tolerance.pixels)
     is_paired = np.zeros(len(actual), np.bool_)
-    for row, max_distance in enumerate(np.maximum(sides * tolerance.size_fraction, tolerance.pixels)):
-        distances = np.abs(other_coordinates - coordinates[row]).max(axis=1)
+    for row, max_distance in enumerate(max_distances):
+        distances = np.abs(actual_coordinates - expected_coordinates[row]).max(axis=1)
         is_equal = (actual.classes == expected.classes[row]) & (distances <= max_distance) & ~is_paired
         is_equal &= np.abs(actual.scores - expected.scores[row]) <= tolerance.score
         if is_equal.any():

@@ -17,7 +17,7 @@ from yolo_postopt.structures.model_spec import ModelSpec
 
 # The mean of the precision envelope at 101 recalls, as in pycocotools, or the trapezoidal rule over them.
 ApIntegration = Literal["mean", "trapezoid"]
-BASELINE_VIEW_INDICES = (0,)  # source 0 of a study's capture is the main model, as Ultralytics' predict runs it
+BASELINE_VIEW_INDICES = (0,)  # view 0 of a study's capture is the main model, as Ultralytics' predict runs it
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class Capture:
         files: One name per image.
         classes: The class ids that are evaluated, as `classes=` selects them in predict; None for all.
         groups: `(image_count,)` ids that related images share; None if all images are independent.
-        label_fingerprint: That of the label files from which a cached `ground_truth` was read.
-        memory_maps: The files behind a loaded capture.
+        label_fingerprint: The fingerprint of the label files from which a cached `ground_truth` was read.
+        memory_maps: The memory maps that hold the arrays of a capture that was loaded from disk.
     """
 
     candidates: Candidates
@@ -54,8 +54,11 @@ class Capture:
 
     @cached_property
     def ignored_ground_truth(self) -> Detections | None:
+        """The objects that need not be detected, or None if there are none."""
         is_ignored = self.ground_truth.fields.get("is_ignored")
-        return self.ground_truth.filter(is_ignored) if is_ignored is not None and is_ignored.any() else None
+        if is_ignored is None or not is_ignored.any():
+            return None
+        return self.ground_truth.filter(is_ignored)
 
     @cached_property
     def counted_ground_truth(self) -> Detections:
@@ -66,7 +69,9 @@ class Capture:
 
     def get_group_ids(self) -> np.ndarray:
         """Return each image's group, numbered from 0 without gaps."""
-        return np.arange(len(self)) if self.groups is None else np.unique(self.groups, return_inverse=True)[1]
+        if self.groups is None:
+            return np.arange(len(self))
+        return np.unique(self.groups, return_inverse=True)[1]
 
     def count_groups(self) -> int:
         return int(self.get_group_ids().max()) + 1
@@ -79,17 +84,20 @@ class Capture:
         return compile_recipe(recipe, self.model_spec, mode, classes=self.classes)
 
     def replace_match_iou(self, match_iou: float | None) -> "Capture":
-        """Return the capture with this overlap for a true positive, unless it is None."""
-        return self if match_iou is None else replace(self, protocol=replace(self.protocol, match_iou=match_iou))
+        """Return the capture with `match_iou` as the minimum overlap of a true positive. None keeps the current one."""
+        if match_iou is None:
+            return self
+        return replace(self, protocol=replace(self.protocol, match_iou=match_iou))
 
     def clip(self, detections: Detections) -> Detections:
-        """Return intermediate boxes as they would be scored."""
+        """Return `detections` clipped to their images, if the model clips its final boxes before they are scored."""
         return detections.clip(self.candidates.image_sizes) if self.model_spec.clips_boxes else detections
 
     def select_images(self, images: np.ndarray) -> "Capture":
         """Return an in-memory copy of the images with these indices."""
         candidates = self.candidates.select_images(images)
-        if hasattr(mmap, "MADV_DONTNEED"):  # or a pass over all images would leave the whole capture resident
+        # Release the mapped pages, or a pass over all images would leave the whole capture resident.
+        if hasattr(mmap, "MADV_DONTNEED"):
             for memory_map in self.memory_maps:
                 memory_map.madvise(mmap.MADV_DONTNEED)
         return replace(
@@ -102,7 +110,7 @@ class Capture:
         )
 
     def select_views(self, view_indices: Sequence[int]) -> "Capture":
-        """Return the capture with only these sources, which are renumbered in the order given."""
+        """Return the capture with only these views, which are renumbered in the order given."""
         return replace(self, candidates=self.candidates.select_views(view_indices), memory_maps=())
 
     @staticmethod
@@ -126,4 +134,5 @@ class Capture:
 def renumber_rows(candidates: Detections, first_row: int) -> Detections:
     """Return `candidates` with the fields that hold row numbers counting up from `first_row`."""
     row_fields = [name for name in ("index", "protocol_row") if name in candidates.fields]
-    return candidates.replace(**dict.fromkeys(row_fields, np.arange(first_row, first_row + len(candidates))))
+    rows = np.arange(first_row, first_row + len(candidates))
+    return candidates.replace(**dict.fromkeys(row_fields, rows))

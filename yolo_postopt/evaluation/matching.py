@@ -20,12 +20,12 @@ from yolo_postopt.structures.class_map import look_up_classes
 from yolo_postopt.structures.detections import Detections
 from yolo_postopt.utils.jit import kernel
 
-_WITHHELD = np.float32(-1)
+_WITHHELD = np.float32(-1)  # the decision score of a box that no threshold reports
 
 
 def is_set_at_match_iou(bits: np.ndarray) -> np.ndarray:
     """Return the bit for the IoU threshold at which precision, recall and F1 are measured."""
-    return (bits & 1 << MATCH_LEVEL).astype(np.bool_)
+    return (bits & (1 << MATCH_LEVEL)).astype(np.bool_)
 
 
 @dataclass(frozen=True)
@@ -65,11 +65,12 @@ class Matches:
         return is_set_at_match_iou(self.ignored_bits)
 
     def take(self, rows: np.ndarray | slice) -> "Matches":
-        return Matches(*(column[rows] for column in vars(self).values()))
+        return Matches(**{name: column[rows] for name, column in vars(self).items()})
 
     def select_thresholdable(self) -> "Matches":
         """Return the rows that a study solves its thresholds on, as if each had full trust."""
-        matches = self.take(slice(np.count_nonzero(self.scores > np.float32(STATISTICS.min_threshold))))
+        count = np.count_nonzero(self.scores > np.float32(STATISTICS.min_threshold))
+        matches = self.take(slice(count))
         matches = matches.take(~matches.is_ignored & (matches.decision_scores != _WITHHELD))
         return replace(matches, decision_scores=matches.scores)
 
@@ -80,12 +81,14 @@ class Matches:
 
     @staticmethod
     def merge(chunks: Sequence["Matches"]) -> "Matches":
-        matches = Matches(*map(np.concatenate, zip(*(vars(chunk).values() for chunk in chunks), strict=True)))
+        """Return the rows of all `chunks` in descending order of score."""
+        columns = {name: np.concatenate([getattr(chunk, name) for chunk in chunks]) for name in vars(chunks[0])}
+        matches = Matches(**columns)
         return matches.take(argsort_descending(matches.scores, np.array([0, len(matches)])))
 
 
 @kernel
-def _find_double_labels(
+def _mark_double_labels(
     boxes: np.ndarray,
     classes: np.ndarray,
     offsets: np.ndarray,
@@ -93,8 +96,11 @@ def _find_double_labels(
     overlap_type: int,
     min_iou: float,
 ) -> np.ndarray:
-    count, any_class = len(boxes), np.int64(0)
-    neighbors, ious, is_double_label = np.empty(count, np.int64), np.empty(count, np.float32), np.zeros(count, np.bool_)
+    any_class = np.int64(0)
+    original_rows = spatial_index[2]
+    neighbors = np.empty(len(boxes), np.int64)
+    ious = np.empty(len(boxes), np.float32)
+    is_double_label = np.zeros(len(boxes), np.bool_)
     for image in range(len(offsets) - 1):
         start, stop = offsets[image], offsets[image + 1]
         for row in range(start, stop):
@@ -103,43 +109,52 @@ def _find_double_labels(
                 geometry, any_class, spatial_index, start, stop, overlap_type, min_iou, neighbors, ious
             )
             for neighbor in range(neighbor_count):
-                other = spatial_index[2][neighbors[neighbor]]
+                other = original_rows[neighbors[neighbor]]
                 is_double_label[row] |= other < row and classes[other] != classes[row]
     return is_double_label
+
+
+def _find_double_labels(detections: Detections) -> np.ndarray:
+    """Return `Matches.is_double_label`, which is false for every box that scores at most `min_threshold`."""
+    is_confident = detections.scores > np.float32(STATISTICS.min_threshold)
+    confident = Detections(detections.offsets, boxes=detections.boxes, classes=detections.classes).filter(is_confident)
+    _, spatial_index = build_spatial_index(confident, agnostic=True)
+    is_double_label = np.zeros(len(detections), np.bool_)
+    is_double_label[is_confident] = _mark_double_labels(
+        confident.boxes,
+        confident.classes,
+        confident.offsets,
+        spatial_index,
+        get_overlap_type(confident),
+        np.float32(STATISTICS.double_label_iou),
+    )
+    return is_double_label
+
+
+def _get_decision_scores(detections: Detections) -> np.ndarray:
+    decision_scores = detections.fields.get("decision_scores", detections.scores)
+    if "is_withheld" in detections.fields:
+        return np.where(detections.is_withheld, _WITHHELD, decision_scores)
+    return decision_scores
 
 
 def match_detections(
     detections: Detections, capture: Capture, first_image: int = 0, *, finds_double_labels: bool = True
 ) -> Matches:
     """Match the detections for `capture`, keeping their order. `first_image` is added to each image index."""
-    ground_truth, protocol = capture.counted_ground_truth, capture.protocol
+    ground_truth = capture.counted_ground_truth
+    protocol = capture.protocol
     overlaps = protocol.find_overlaps(detections, ground_truth)
     true_positive_bits, _ = protocol.match_boxes(detections, ground_truth, overlaps)
-    ignored_bits = protocol.find_ignored(detections, capture.ignored_ground_truth, true_positive_bits)
-    offsets = overlaps.filter_by_iou(protocol.match_iou).offsets
-    is_duplicate = (offsets[1:] > offsets[:-1]) & ~is_set_at_match_iou(true_positive_bits)
-    is_double_label = np.zeros(len(detections), np.bool_)
-    if finds_double_labels:
-        mask = detections.scores > np.float32(STATISTICS.min_threshold)
-        confident = Detections(detections.offsets, boxes=detections.boxes, classes=detections.classes).filter(mask)
-        is_double_label[mask] = _find_double_labels(
-            confident.boxes, confident.classes, confident.offsets, build_spatial_index(confident, True)[1],
-            get_overlap_type(confident), np.float32(STATISTICS.double_label_iou),
-        )  # fmt: skip
-    classes, images = (
-        detections.classes.astype(np.int32),
-        (detections.get_image_indices() + first_image).astype(np.int32),
-    )
-    decision_scores = detections.fields.get("decision_scores", detections.scores)
-    if "is_withheld" in detections.fields:
-        decision_scores = np.where(detections.is_withheld, _WITHHELD, decision_scores)
+    entry_offsets = overlaps.filter_by_iou(protocol.match_iou).offsets
+    overlaps_object = entry_offsets[1:] > entry_offsets[:-1]
     return Matches(
         scores=detections.scores,
-        classes=classes,
-        images=images,
+        classes=detections.classes.astype(np.int32),
+        images=(detections.get_image_indices() + first_image).astype(np.int32),
         true_positive_bits=true_positive_bits,
-        ignored_bits=ignored_bits,
-        is_duplicate=is_duplicate,
-        is_double_label=is_double_label,
-        decision_scores=decision_scores,
+        ignored_bits=protocol.find_ignored(detections, capture.ignored_ground_truth, true_positive_bits),
+        is_duplicate=overlaps_object & ~is_set_at_match_iou(true_positive_bits),
+        is_double_label=_find_double_labels(detections) if finds_double_labels else np.zeros(len(detections), np.bool_),
+        decision_scores=_get_decision_scores(detections),
     )

@@ -13,7 +13,14 @@ from yolo_postopt.evaluation.statistics import STATISTICS
 
 @dataclass(frozen=True)
 class ResamplingWeights:
-    """`weights[r, i]` is how often resample `r` contains image `i`. Metrics have one row per resample."""
+    """Resamples of a capture, and the labels that metrics are computed against. Metrics have one row per resample.
+
+    Attributes:
+        weights: `weights[r, i]` is how often resample `r` contains image `i`.
+        ground_truth_images: The image index of each ground-truth box.
+        ground_truth_classes: The class id of each ground-truth box.
+        groups: The group id of each image.
+    """
 
     weights: np.ndarray
     ground_truth_images: np.ndarray
@@ -24,30 +31,37 @@ class ResamplingWeights:
 
     @classmethod
     def from_capture(cls, capture: Capture, weights: np.ndarray | None = None) -> "ResamplingWeights":
-        """By default, there is one resample with every image once."""
+        """Create the resamples with these `weights`. By default, there is one resample with every image once."""
+        if weights is None:
+            weights = np.ones((1, len(capture)))
         ground_truth = capture.counted_ground_truth
-        weights = np.ascontiguousarray(np.ones((1, len(capture))) if weights is None else weights, np.uint8)
         return cls(
-            weights, ground_truth.get_image_indices(), ground_truth.classes, len(capture.names), capture.ap_integration,
-            capture.get_group_ids(),
-        )  # fmt: skip
+            weights=np.ascontiguousarray(weights, np.uint8),
+            ground_truth_images=ground_truth.get_image_indices(),
+            ground_truth_classes=ground_truth.classes,
+            class_count=len(capture.names),
+            ap_integration=capture.ap_integration,
+            groups=capture.get_group_ids(),
+        )
 
     @classmethod
     def from_bootstrap(cls, capture: Capture, seed: int, *, includes_original: bool = False) -> "ResamplingWeights":
         """Resample whole groups of related images. With `includes_original`, resample 0 is the capture itself."""
-        count = capture.count_groups()
+        group_count = capture.count_groups()
         # The intervals of a large capture are narrow, and its resamples slow, so it gets fewer.
         fraction = min(STATISTICS.max_search_images / len(capture), 1)
         resample_count = max(int(fraction * STATISTICS.bootstrap_count), STATISTICS.min_bootstrap_count)
-        weights = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), resample_count)
-        weights = np.vstack([np.ones(count), weights]) if includes_original else weights
-        return cls.from_capture(capture, weights[:, capture.get_group_ids()])
+        probabilities = np.full(group_count, 1 / group_count)
+        group_weights = np.random.default_rng(seed).multinomial(group_count, probabilities, resample_count)
+        if includes_original:
+            group_weights = np.vstack([np.ones(group_count, group_weights.dtype), group_weights])
+        return cls.from_capture(capture, group_weights[:, capture.get_group_ids()])
 
     def select_images(self, images: np.ndarray) -> "ResamplingWeights":
-        """Return weights that are 0 for all other images, which also leave their groups."""
+        """Return the resamples restricted to `images`. The other images get weight 0 and form one separate group."""
         is_selected = np.isin(np.arange(self.image_count), images)
         groups = np.where(is_selected, self.groups, self.groups.max() + 1)
-        return replace(self, weights=self.weights * is_selected, groups=groups)
+        return replace(self, weights=np.where(is_selected, self.weights, np.uint8(0)), groups=groups)
 
     def __len__(self) -> int:
         return len(self.weights)
@@ -57,8 +71,10 @@ class ResamplingWeights:
         return self.weights.shape[1]
 
     def _count_by_class(self, image_weights: np.ndarray) -> np.ndarray:
-        images, classes = self.ground_truth_images, self.ground_truth_classes
-        counts = [np.bincount(classes, weights[images], self.class_count) for weights in image_weights]
+        counts = [
+            np.bincount(self.ground_truth_classes, weights[self.ground_truth_images], self.class_count)
+            for weights in image_weights
+        ]
         return np.array(counts, np.float64)
 
     @cached_property
@@ -68,12 +84,13 @@ class ResamplingWeights:
 
     @cached_property
     def independence_weights(self) -> np.ndarray:
-        """Each image's weight as evidence: 1 over the size of its group."""
-        return 1 / np.bincount(self.groups).clip(max=STATISTICS.max_group_discount)[self.groups]
+        """Each image's weight as evidence: 1 over the size of its group, which is capped at `max_group_discount`."""
+        group_sizes = np.bincount(self.groups).clip(max=STATISTICS.max_group_discount)
+        return 1 / group_sizes[self.groups]
 
     @cached_property
     def effective_counts(self) -> np.ndarray:
-        """`ground_truth_counts` with each box weighted by its image's `independence_weights`."""
+        """`(resample_count, class_count)` numbers of ground-truth boxes, each times its `independence_weights`."""
         return self._count_by_class(self.weights * self.independence_weights).round(6)
 
     @cached_property
@@ -101,18 +118,22 @@ def compute_shrinkage(count: np.ndarray, prior_count: float) -> np.ndarray:
 
 def assign_folds(groups: np.ndarray, seed: int) -> np.ndarray:
     """Return each image's fold. A group stays in one fold; the largest groups go first, each to the smallest fold."""
-    sizes, ranks = np.bincount(groups), np.random.default_rng(seed).permutation(groups.max() + 1)
-    folds, fold_sizes = np.empty(len(sizes), np.int64), np.zeros(min(STATISTICS.fold_count, len(sizes)), np.int64)
-    for group in np.lexsort((ranks, -sizes)):
-        folds[group] = fold_sizes.argmin()
-        fold_sizes[folds[group]] += sizes[group]
-    return folds[groups]
+    group_sizes = np.bincount(groups)
+    tie_breakers = np.random.default_rng(seed).permutation(len(group_sizes))
+    group_folds = np.empty(len(group_sizes), np.int64)
+    fold_sizes = np.zeros(min(STATISTICS.fold_count, len(group_sizes)), np.int64)
+    for group in np.lexsort((tie_breakers, -group_sizes)):
+        fold = fold_sizes.argmin()
+        group_folds[group] = fold
+        fold_sizes[fold] += group_sizes[group]
+    return group_folds[groups]
 
 
 def compute_margin(variance: Any, group_count: int) -> Any:
     """Return half the width of Student's interval, from a bootstrap `variance` over `group_count` units."""
-    degrees = max(group_count - 1, 1)
-    return stdtrit(degrees, (1 + STATISTICS.confidence_level) / 2) * np.sqrt(variance * group_count / degrees)
+    degrees_of_freedom = max(group_count - 1, 1)
+    quantile = stdtrit(degrees_of_freedom, (1 + STATISTICS.confidence_level) / 2)
+    return quantile * np.sqrt(variance * group_count / degrees_of_freedom)
 
 
 @dataclass(frozen=True)
@@ -130,5 +151,5 @@ class Estimate:
 
     @classmethod
     def from_bootstrap(cls, values: np.ndarray, group_count: int) -> "Estimate":
-        """`values` holds the original's value, then one per resample."""
+        """Create the estimate from `values`: the value on the original sample, then one per bootstrap resample."""
         return cls.from_variance(values[0], values[1:].var(), group_count)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StatisticsConfig:
-    """docs/reference/statistics.md has the formulas that these enter. A `*_deviations` is in standard errors."""
+    """The constants in the formulas of docs/reference/statistics.md. A `*_deviations` field is in standard errors."""
 
     # Resampling
     fold_count: int = 5
@@ -31,7 +31,8 @@ class StatisticsConfig:
     selection_bias_deviations: float = 2.5
     complexity_deviations: float = 0.1
     min_pass_gain: float = 0.001  # the mAP that a further forward pass must add
-    pretrained_gain: tuple[float, float] = (0.008, 0.005)  # its mean and deviation over data sets, without labels
+    # The mean and standard deviation, over data sets, of the gain of a pretrained step that is not fitted to labels.
+    pretrained_gain: tuple[float, float] = (0.008, 0.005)
     max_credit_deviations: float = 1.645
     redundancy_penalty: float = 0.4
     redundancy_threshold_ratio: float = 0.9
@@ -59,7 +60,7 @@ class StatisticsConfig:
     rare_class_ratio: float = 0.25
     min_small_classes: int = 10  # with this many small classes, cross-validation does test the recipe on such classes
 
-    # Trust. A range has the count up to which it is 0, and that from which it is 1.
+    # Trust. In each pair of counts, trust is 0 up to the first and 1 from the second.
     trust_radius: float = 0.5
     trust_label_counts: tuple[float, float] = (2, 60)
     trust_image_counts: tuple[float, float] = (1, 30)
@@ -68,7 +69,8 @@ class StatisticsConfig:
     # The data of a learned step
     subsampling_score: float = 0.05
     min_sampling_rate: float = 1 / 16
-    size_radius: float = 0.25  # a label counts for `scale_range` with `size_min_count` labels this near to its size
+    # A label counts for `scale_range` if at least `size_min_count` labels are within `size_radius` of its size.
+    size_radius: float = 0.25
     size_min_count: float = 3.5
     size_margin: float = 0.1
     size_outlier_fraction: float = 0.01
@@ -95,7 +97,8 @@ class StatisticsConfig:
     rescore_bias_ridge: float = 0.1
     rescore_score_ridge: float = 4.0
     rescore_class_ridge: float = 15.0
-    # Without evidence: scores are kept, a box on top of a higher-scoring one is a duplicate, and support helps.
+    # The coefficients without evidence: scores are kept, a box that overlaps a higher-scoring one is a duplicate, and
+    # supporting candidates raise a score.
     rescore_prior: dict[str, float] = field(
         default_factory=lambda: {"score": 1.0, "crowding_50": -10.0, "shadow": -5.0, "support_70": 0.2}
     )

@@ -29,18 +29,21 @@ _READ_BYTES = 2**20
 
 
 def _list_arrays(capture: Capture, first_row: int) -> dict[str, np.ndarray]:
-    candidates, ground_truth = capture.candidates.detections, capture.ground_truth
-    sections = {
-        "candidates": renumber_rows(candidates, first_row).fields,
-        "ground_truth": ground_truth.fields,
-        "protocol": capture.protocol.to_arrays(candidates),
-    }
-    return {
+    """Return the arrays of `capture` by file name, with its candidates numbered from `first_row`."""
+    candidates = capture.candidates.detections
+    arrays = {
         "image_sizes": capture.candidates.image_sizes,
         "candidate_counts": np.diff(candidates.offsets),
-        "label_counts": np.diff(ground_truth.offsets),
-        **{f"{section}.{name}": array for section, arrays in sections.items() for name, array in arrays.items()},
+        "label_counts": np.diff(capture.ground_truth.offsets),
     }
+    sections = {
+        "candidates": renumber_rows(candidates, first_row).fields,
+        "ground_truth": capture.ground_truth.fields,
+        "protocol": capture.protocol.to_arrays(candidates),
+    }
+    for section, section_arrays in sections.items():
+        arrays |= {f"{section}.{name}": array for name, array in section_arrays.items()}
+    return arrays
 
 
 def save_capture(batches: Iterable[Capture], directory: Path) -> None:
@@ -49,43 +52,65 @@ def save_capture(batches: Iterable[Capture], directory: Path) -> None:
     with tempfile.TemporaryDirectory(dir=directory.parent, prefix=TEMPORARY_PREFIX) as temporary_root:
         staging_directory = Path(temporary_root, "capture")
         staging_directory.mkdir()
-        metadata: dict[str, Any] = {"files": [], "arrays": {}, "checksums": {}}
-        first_row = 0
-        for batch in batches:
-            for name, array in _list_arrays(batch, first_row).items():
-                content = array.tobytes()
-                with name_path_in_errors(directory), (staging_directory / name).open("ab") as file:
-                    file.write(content)
-                metadata["arrays"].setdefault(name, (array.dtype.name, [0, *array.shape[1:]]))[1][0] += len(array)
-                metadata["checksums"][name] = zlib.crc32(content, metadata["checksums"].get(name, 0))
-            metadata["files"] += batch.files
-            first_row += len(batch.candidates.detections)
-        metadata |= {
-            "model_spec": asdict(batch.model_spec),
-            "protocol": type(batch.protocol).__name__,
-            "ap_integration": batch.ap_integration,
-            "label_fingerprint": batch.label_fingerprint,
-            "view_count": batch.candidates.view_count,
-            "nms_free_views": batch.candidates.nms_free_views,
-        }
+        metadata = _write_arrays(batches, staging_directory, directory)
+        text = json.dumps([metadata, _compute_checksum(metadata)])
         with name_path_in_errors(directory):
-            text = json.dumps([metadata, _compute_checksum(metadata)])
             (staging_directory / "capture.json").write_text(text, encoding="utf-8")
-        if load_capture(directory) is None:
-            shutil.rmtree(directory, ignore_errors=True)
-        try:
-            staging_directory.rename(directory)
-        except OSError:
-            if load_capture(directory) is None:  # else another process has just written the same capture
-                raise
+        _publish_capture(staging_directory, directory)
+
+
+def _write_arrays(batches: Iterable[Capture], staging_directory: Path, directory: Path) -> dict[str, Any]:
+    """Write the arrays of `batches` to `staging_directory`, and return the metadata. An error names `directory`."""
+    files: list[str] = []
+    layouts: dict[str, tuple[str, list[int]]] = {}
+    checksums: dict[str, int] = {}
+    first_row = 0
+    for batch in batches:
+        for name, array in _list_arrays(batch, first_row).items():
+            content = array.tobytes()
+            with name_path_in_errors(directory), (staging_directory / name).open("ab") as file:
+                file.write(content)
+            _, shape = layouts.setdefault(name, (array.dtype.name, [0, *array.shape[1:]]))
+            shape[0] += len(array)
+            checksums[name] = zlib.crc32(content, checksums.get(name, 0))
+        files += batch.files
+        first_row += len(batch.candidates.detections)
+    return {
+        "files": files,
+        "arrays": layouts,
+        "checksums": checksums,
+        # These are the same for every batch.
+        "model_spec": asdict(batch.model_spec),
+        "protocol": type(batch.protocol).__name__,
+        "ap_integration": batch.ap_integration,
+        "label_fingerprint": batch.label_fingerprint,
+        "view_count": batch.candidates.view_count,
+        "nms_free_views": batch.candidates.nms_free_views,
+    }
+
+
+def _publish_capture(staging_directory: Path, directory: Path) -> None:
+    """Rename `staging_directory` to `directory`. A damaged capture there is replaced, and a valid one is kept."""
+    if load_capture(directory) is None:
+        shutil.rmtree(directory, ignore_errors=True)
+    try:
+        staging_directory.rename(directory)
+    except OSError:
+        if load_capture(directory) is None:  # else another process has just written the same capture
+            raise
 
 
 def _compute_checksum(metadata: Any) -> int:
     return zlib.crc32(json.dumps([FORMAT_VERSION, metadata]).encode())
 
 
-def _map_array(path: Path, dtype: str, shape: list[int], expected_checksum: int, maps: list[mmap.mmap]) -> np.ndarray:
-    """Kernels index without bounds checks, so every byte is verified first."""
+def _map_array(
+    path: Path, *, dtype: str, shape: list[int], expected_checksum: int, memory_maps: list[mmap.mmap]
+) -> np.ndarray:
+    """Return the array in `path`, and append its memory map to `memory_maps`.
+
+    Kernels index without bounds checks, so every byte is verified first.
+    """
     with path.open("rb") as file:
         checksum = 0
         while block := file.read(_READ_BYTES):
@@ -95,8 +120,9 @@ def _map_array(path: Path, dtype: str, shape: list[int], expected_checksum: int,
         if not shape[0]:
             return np.empty(shape, dtype)
         # Copy-on-write, because read-only arrays would have every kernel compiled a second time.
-        maps.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
-    return np.frombuffer(maps[-1], dtype).reshape(shape)
+        memory_map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    memory_maps.append(memory_map)
+    return np.frombuffer(memory_map, dtype).reshape(shape)
 
 
 def load_capture(directory: Path) -> Capture | None:
@@ -107,23 +133,39 @@ def load_capture(directory: Path) -> Capture | None:
         if checksum != _compute_checksum(metadata):
             return None
         arrays = {
-            name: _map_array(directory / name, dtype, shape, metadata["checksums"][name], memory_maps)
+            name: _map_array(
+                directory / name,
+                dtype=dtype,
+                shape=shape,
+                expected_checksum=metadata["checksums"][name],
+                memory_maps=memory_maps,
+            )
             for name, (dtype, shape) in metadata["arrays"].items()
         }
     except (OSError, ValueError, TypeError):
         return None
+    return _create_capture(metadata, arrays, memory_maps)
 
+
+def _create_capture(metadata: dict[str, Any], arrays: dict[str, np.ndarray], memory_maps: list[mmap.mmap]) -> Capture:
     def get_section(prefix: str) -> dict[str, np.ndarray]:
         return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
     detections = Detections(compute_offsets(arrays["candidate_counts"]), **get_section("candidates."))
+    candidates = Candidates(
+        detections,
+        arrays["image_sizes"],
+        view_count=metadata["view_count"],
+        nms_free_views=tuple(metadata["nms_free_views"]),
+    )
+    spec_fields = metadata["model_spec"] | {"names": tuple(metadata["model_spec"]["names"])}
     return Capture(
-        Candidates(detections, arrays["image_sizes"], metadata["view_count"], tuple(metadata["nms_free_views"])),
-        Detections(compute_offsets(arrays["label_counts"]), **get_section("ground_truth.")),
-        ModelSpec(**metadata["model_spec"] | {"names": tuple(metadata["model_spec"]["names"])}),
-        tuple(metadata["files"]),
-        _PROTOCOL_TYPES[metadata["protocol"]].from_arrays(get_section("protocol.")),
-        metadata["ap_integration"],
+        candidates=candidates,
+        ground_truth=Detections(compute_offsets(arrays["label_counts"]), **get_section("ground_truth.")),
+        model_spec=ModelSpec(**spec_fields),
+        files=tuple(metadata["files"]),
+        protocol=_PROTOCOL_TYPES[metadata["protocol"]].from_arrays(get_section("protocol.")),
+        ap_integration=metadata["ap_integration"],
         label_fingerprint=metadata["label_fingerprint"],
         memory_maps=memory_maps,
     )

@@ -26,10 +26,12 @@ def test_image_decisions_and_class_counts_match_naive_loop():
     boxes, objects = np.zeros((2, len(capture), 3))
     np.add.at(boxes, (matches.images, matches.classes), 1)
     np.add.at(objects, (resamples.ground_truth_images, resamples.ground_truth_classes), 1)
-    boxes, objects = (counts.repeat(resamples.weights[7], axis=0) for counts in (boxes, objects))
+    boxes = boxes.repeat(resamples.weights[7], axis=0)
+    objects = objects.repeat(resamples.weights[7], axis=0)
     for mask in (None, np.ones((len(resamples), len(matches)), bool)):
         counts = ConfusionCounts.from_matches(matches, resamples, mask)
-        metrics, class_metrics = counts.compute_metrics(), counts.compute_class_metrics()
+        metrics = counts.compute_metrics()
+        class_metrics = counts.compute_class_metrics()
         assert metrics["image_recall"][7] == pytest.approx(boxes.any(1)[objects.any(1)].mean())
         assert metrics["image_precision"][7] == pytest.approx(objects.any(1)[boxes.any(1)].mean())
         assert class_metrics["count_error"][7] == pytest.approx(abs(boxes - objects).mean(0))
@@ -38,15 +40,17 @@ def test_image_decisions_and_class_counts_match_naive_loop():
         assert class_metrics["image_precision"][7, 1] == pytest.approx((objects > 0)[boxes[:, 1] > 0, 1].mean())
 
 
+def compute_nms_metrics(capture):
+    evaluation = Replay(capture).evaluate(Recipe.load("nms"))
+    return ResampledMetrics(evaluation, ResamplingWeights.from_capture(capture)).compute_metrics()
+
+
 @pytest.mark.parametrize(("match_iou", "recall", "duplicates"), [(0.3, 1, 1), (0.5, 0.5, 0), (0.8, 0, 0)])
 def test_match_iou_applies_to_counts_and_not_to_map(match_iou, recall, duplicates):
     labels = [[0, 0, 100, 100], [200, 0, 300, 100]]
     boxes = [[0, 0, 100, 62], [200, 0, 300, 40], [200, 65, 300, 100]]
     capture = create_capture([(boxes, [0.9, 0.8, 0.7], [0, 0, 0], labels, [0, 0])])
-    actual, default = (
-        ResampledMetrics(
-            Replay(item).evaluate(Recipe.load("nms")), ResamplingWeights.from_capture(item)
-        ).compute_metrics()
-        for item in (capture.replace_match_iou(match_iou), capture)
-    )
-    assert (actual["recall"], actual["duplicates"], actual["map"]) == (recall, duplicates, default["map"])
+    actual = compute_nms_metrics(capture.replace_match_iou(match_iou))
+    assert actual["recall"] == recall
+    assert actual["duplicates"] == duplicates
+    assert actual["map"] == compute_nms_metrics(capture)["map"]

@@ -18,39 +18,40 @@ def read_boxes(file):
 
 @pytest.mark.parametrize("relation", ["noise", "flip", "frames", "names", "fixed camera", "16 bits"])
 def test_detect_groups_finds_related_images(data, relation):
-    rng, files, boxes, sources = (
-        np.random.default_rng(0),
-        [],
-        [],
-        sorted(map(str, Path(data).parent.glob("images/val/*")))[:36],
-    )
+    rng = np.random.default_rng(0)
+    originals = sorted(map(str, Path(data).parent.glob("images/val/*")))[:36]
+    files = []
+    boxes = []
     for scene, copy in np.ndindex(12, 3):
-        source = sources[scene * 3 + copy if relation in ("names", "fixed camera") else scene]
-        image, ground_truth, name = cv2.imread(source).astype(float), read_boxes(source), str(rng.integers(10**9))
+        index = scene * 3 + copy
+        original = originals[index if relation in ("names", "fixed camera") else scene]
+        image = cv2.imread(original).astype(float)
+        ground_truth = read_boxes(original)
+        name = str(rng.integers(10**9))
         if relation == "flip" and copy:
-            image, ground_truth = image[:, ::-1] * 0.8, ground_truth * [-1, 1, 1, 1] + [1, 0, 0, 0]
+            image = image[:, ::-1] * 0.8
+            ground_truth = ground_truth * [-1, 1, 1, 1] + [1, 0, 0, 0]
         elif relation == "frames":
-            image, ground_truth, name = (
-                np.roll(image, 6 * copy, 1),
-                ground_truth + np.array([6 * copy / 192, 0, 0, 0]),
-                f"v_{scene * 3 + copy}",
-            )
+            image = np.roll(image, 6 * copy, 1)
+            ground_truth = ground_truth + np.array([6 * copy / 192, 0, 0, 0])
+            name = f"v_{index}"
         elif relation == "names":
             name = f"scene{scene}_png.rf.{name}"
         elif relation == "fixed camera":  # one background, with different objects on it
-            image, name = 0.95 * cv2.imread(sources[0]) + 0.05 * image, f"part_{scene * 3 + copy}"
+            image = 0.95 * cv2.imread(originals[0]) + 0.05 * image
+            name = f"part_{index}"
         image = (image + rng.normal(0, 8, image.shape)).clip(0, 255).astype(np.uint8)
         files.append(f"{name}.png")
         cv2.imwrite(files[-1], image[..., 0] * np.uint16(200) if relation == "16 bits" else image)
         boxes.append(ground_truth)
     groups = detect_groups(ImageSignatures.from_ground_truth(files, boxes, read_images=True))
-    assert groups.tolist() == (np.arange(36) // (1 if relation == "fixed camera" else 3)).tolist()
+    group_size = 1 if relation == "fixed camera" else 3
+    assert groups.tolist() == (np.arange(36) // group_size).tolist()
 
 
 def test_matched_groups_share_fold_and_bootstrap_weight():
-    groups = match_groups(
-        [f"dir/{name}_frame{n}.jpg" for n in range(4) for name in "abcdefg"] + ["x", "y"], "^(.*)_frame"
-    )
+    frame_files = [f"dir/{name}_frame{index}.jpg" for index in range(4) for name in "abcdefg"]
+    groups = match_groups([*frame_files, "x", "y"], "^(.*)_frame")
     assert groups.tolist() == [*range(7)] * 4 + [7, 8]
     weights = ResamplingWeights.from_bootstrap(replace(create_noisy_capture(0, 30), groups=groups), 0).weights
     for by_image in (assign_folds(groups, 0), *weights[:5]):

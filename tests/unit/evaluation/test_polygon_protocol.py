@@ -1,3 +1,5 @@
+"""The exact IoU of oriented boxes against Shapely."""
+
 import numpy as np
 import pytest
 from shapely import affinity, box
@@ -13,13 +15,13 @@ def create_polygon(x, y, width, height, angle):
 
 @pytest.mark.parametrize(("match_iou", "spread"), [(0.5, 1), (0.3, 2), (0.1, 4)])
 def test_polygon_protocol_finds_every_pair_with_shapely_iou(match_iou, spread):
-    rng, count = np.random.default_rng(0), 2_000
-    targets = np.column_stack(
-        [np.full((count, 2), 300), np.exp(rng.uniform(2, 5, (count, 2))), rng.uniform(-1, 2, count)]
-    )
-    boxes = targets * np.exp(rng.normal(0, 0.25 * spread, (count, 5)) * (0.02, 0.02, 1, 1, 0)) + rng.normal(
-        0, 0.2, (count, 5)
-    )
+    rng = np.random.default_rng(0)
+    count = 2_000
+    sides = np.exp(rng.uniform(2, 5, (count, 2)))
+    angles = rng.uniform(-1, 2, count)
+    targets = np.column_stack([np.full((count, 2), 300), sides, angles])
+    factors = np.exp(rng.normal(0, 0.25 * spread, (count, 5)) * (0.02, 0.02, 1, 1, 0))
+    boxes = targets * factors + rng.normal(0, 0.2, (count, 5))
     boxes[:50] = targets[:50]
     detections, ground_truth = (
         Detections(np.arange(count + 1), boxes=array.astype(np.float32), classes=np.zeros(count, np.int64))

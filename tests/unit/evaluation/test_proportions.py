@@ -22,13 +22,15 @@ def test_bounds_of_independent_units_are_clopper_pearson(success_count, count):
 @pytest.mark.parametrize("success_count", [6, 11, 12])
 def test_copies_add_no_evidence(success_count):
     successes = (np.arange(12) < success_count).astype(int)
-    scenes, copies = (measure_groups(successes * size, np.full(12, size)) for size in (1, 5))
+    scenes = measure_groups(successes, np.full(12, 1))
+    copies = measure_groups(successes * 5, np.full(12, 5))
     assert copies.compute_lower_bound(0.01) == pytest.approx(scenes.compute_lower_bound(0.01))
 
 
 @pytest.mark.parametrize(("group_count", "concentration"), [(12, 1), (100, 1), (100, 30)])
 def test_lower_bound_covers_correlated_groups(group_count, concentration):
-    rng, shape = np.random.default_rng(0), (4_000, group_count)
+    rng = np.random.default_rng(0)
+    shape = (4_000, group_count)
     sizes = rng.geometric(0.2, shape)
     successes = rng.binomial(sizes, rng.beta(0.9 * concentration, 0.1 * concentration, shape))
     bounds = measure_groups(successes, sizes).compute_lower_bound(0.05)
@@ -37,8 +39,11 @@ def test_lower_bound_covers_correlated_groups(group_count, concentration):
 
 
 @pytest.mark.parametrize("target", [0.15, 0.7, 0.95, 1])
-def test_exceeds_agrees_with_lower_bound(target):
+def test_exceeds_target_agrees_with_lower_bound(target):
     rng = np.random.default_rng(0)
-    sizes = rng.integers(0, 4, (2_000, 200)) * (rng.random((2_000, 200)) < rng.random((2_000, 1)) ** 2)
+    shape = (2_000, 200)
+    sizes = rng.integers(0, 4, shape)
+    is_empty = rng.random(shape) >= rng.random((2_000, 1)) ** 2
+    sizes[is_empty] = 0
     proportion = measure_groups(rng.binomial(sizes, rng.random((2_000, 1)) ** 0.3), sizes)
     assert (proportion.exceeds_target(target, 0.01) == (proportion.compute_lower_bound(0.01) >= target)).all()

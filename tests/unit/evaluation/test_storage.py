@@ -10,7 +10,8 @@ from yolo_postopt.evaluation.storage import load_capture, save_capture
 
 
 def test_load_capture_round_trips_and_rejects_truncated_file(tmp_path):
-    capture, directory = create_noisy_capture(5), tmp_path / "capture"
+    capture = create_noisy_capture(5)
+    directory = tmp_path / "capture"
     save_capture([capture.select_images(np.arange(15)), capture.select_images(np.arange(15, 40))], directory)
     loaded = load_capture(directory)
     np.testing.assert_array_equal(loaded.candidates.detections.boxes, capture.candidates.detections.boxes)
@@ -26,7 +27,8 @@ def test_load_capture_detects_damage_to_any_file_and_save_repairs_it(create_byte
     directory = Path("capture")
     save_capture([create_noisy_capture(0, 5)], directory)
     for path in list(directory.iterdir()):
-        if path.read_bytes() != (damaged := create_bytes(path.stat().st_size)):
+        damaged = create_bytes(path.stat().st_size)
+        if path.read_bytes() != damaged:
             path.write_bytes(damaged)
             assert load_capture(directory) is None, path
             save_capture([create_noisy_capture(0, 5)], directory)

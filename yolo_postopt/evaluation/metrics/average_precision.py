@@ -8,9 +8,37 @@ from yolo_postopt.evaluation.protocols.tasks import EXCLUDED_FROM_AP
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.ops.numba.sorting import argsort_ascending
 from yolo_postopt.structures.detections import compute_offsets
-from yolo_postopt.utils.jit import kernel, max2
+from yolo_postopt.utils.jit import inline_helper, kernel, max2
 
 _RECALLS = np.linspace(0, 1, 101)
+
+
+@inline_helper
+def _integrate_curve(
+    curves: np.ndarray,
+    level: int,
+    length: int,
+    max_recall: float,
+    ground_truth_count: float,
+    recalls: np.ndarray,
+    uses_mean: bool,
+) -> float:
+    """Return the area under the precision envelope of the first `length` points of `curves[level]`.
+
+    The mean reads the envelope at the first true positive that reaches each of `recalls`, and the trapezoidal rule at
+    the first one beyond it.
+    """
+    index = length - 1
+    recall = max_recall
+    envelope = 0.0
+    area = 0.0
+    for point in range(len(recalls) - 1, -1, -1):
+        while index >= 0 and (recall > recalls[point] or (uses_mean and recall == recalls[point])):
+            envelope = max2(envelope, curves[level, index, 0] / curves[level, index, 1])
+            index -= 1
+            recall = curves[level, max2(index, 0), 0] / ground_truth_count
+        area += envelope if uses_mean or 0 < point < len(recalls) - 1 else envelope / 2
+    return area / (len(recalls) if uses_mean else len(recalls) - 1)
 
 
 @kernel
@@ -26,6 +54,7 @@ def _compute_average_precision(
     level_count: int,
     uses_mean: bool,
 ) -> np.ndarray:
+    """Return `(resample_count * class_count, level_count)`. The rows are sorted by class and descending score."""
     resample_count, class_count = ground_truth_counts.shape
     result = np.zeros((resample_count * class_count, level_count))
     # Per level and true positive: the weighted numbers of true positives and of detections up to it. Of the copies of
@@ -34,36 +63,35 @@ def _compute_average_precision(
     lengths, positive_counts, ignored_counts = np.empty((3, level_count), np.int64)
     for resample in range(resample_count):
         for class_id in range(class_count):
-            total, detection_count = ground_truth_counts[resample, class_id], 0
-            if total == 0:
+            ground_truth_count = ground_truth_counts[resample, class_id]
+            if ground_truth_count == 0:
                 continue
+            detection_count = 0
             for level in range(level_count):
                 lengths[level] = positive_counts[level] = ignored_counts[level] = 0
             for row in range(np.uint64(class_offsets[class_id]), np.uint64(class_offsets[class_id + 1])):
                 weight = np.int64(weights[resample, np.uint64(images[row])])
-                positive_bits, ignored = np.int64(true_positive_bits[row]), np.int64(ignored_bits[row])
-                detection_count += weight * (not ignored & EXCLUDED_FROM_AP)
-                if not (positive_bits | ignored) * weight or ignored & EXCLUDED_FROM_AP:
+                positive = np.int64(true_positive_bits[row])
+                ignored = np.int64(ignored_bits[row])
+                if ignored & EXCLUDED_FROM_AP:
+                    continue
+                detection_count += weight
+                if (positive | ignored) * weight == 0:  # one test for both factors, because neither is predictable
                     continue
                 for level in range(np.uint64(level_count)):  # without a branch, which would be unpredictable
-                    is_positive, length = positive_bits >> np.int64(level) & 1, np.uint64(lengths[level])
-                    ignored_counts[level] += weight * (ignored >> np.int64(level) & 1)
-                    positive_counts[level] += weight * is_positive
+                    positive_bit = (positive >> np.int64(level)) & 1
+                    ignored_bit = (ignored >> np.int64(level)) & 1
+                    length = np.uint64(lengths[level])
+                    ignored_counts[level] += weight * ignored_bit
+                    positive_counts[level] += weight * positive_bit
                     curves[level, length, 0] = positive_counts[level]
                     curves[level, length, 1] = detection_count - ignored_counts[level]
-                    lengths[level] += is_positive
+                    lengths[level] += positive_bit
             for level in range(level_count):
-                # The mean reads the precision envelope at the first true positive that reaches each recall, and the
-                # trapezoidal rule at the first one beyond it.
-                index, envelope, area = lengths[level] - 1, 0.0, 0.0
-                recall = positive_counts[level] / total
-                for point in range(len(recalls) - 1, -1, -1):
-                    while index >= 0 and (recall > recalls[point] or (uses_mean and recall == recalls[point])):
-                        envelope = max2(envelope, curves[level, index, 0] / curves[level, index, 1])
-                        index -= 1
-                        recall = curves[level, max2(index, 0), 0] / total
-                    area += envelope if uses_mean or 0 < point < len(recalls) - 1 else envelope / 2
-                result[resample * class_count + class_id, level] = area / (len(recalls) - 1 + uses_mean)
+                max_recall = positive_counts[level] / ground_truth_count
+                result[resample * class_count + class_id, level] = _integrate_curve(
+                    curves, level, lengths[level], max_recall, ground_truth_count, recalls, uses_mean
+                )
     return result
 
 
@@ -72,10 +100,17 @@ def compute_average_precision(matches: Matches, resamples: ResamplingWeights) ->
     order = argsort_ascending(matches.classes.view(np.uint32), np.array([0, len(matches)]))
     class_offsets = compute_offsets(np.bincount(matches.classes, minlength=resamples.class_count))
     average_precision = _compute_average_precision(
-        matches.images[order], matches.true_positive_bits[order], matches.ignored_bits[order], class_offsets,
-        resamples.weights, resamples.ground_truth_counts, resamples.ground_truth_counts.max(initial=0), _RECALLS,
-        len(IOU_THRESHOLDS), resamples.ap_integration == "mean",
-    )  # fmt: skip
+        images=matches.images[order],
+        true_positive_bits=matches.true_positive_bits[order],
+        ignored_bits=matches.ignored_bits[order],
+        class_offsets=class_offsets,
+        weights=resamples.weights,
+        ground_truth_counts=resamples.ground_truth_counts,
+        max_count=resamples.ground_truth_counts.max(initial=0),
+        recalls=_RECALLS,
+        level_count=len(IOU_THRESHOLDS),
+        uses_mean=resamples.ap_integration == "mean",
+    )
     return average_precision.reshape(len(resamples), resamples.class_count, -1)
 
 

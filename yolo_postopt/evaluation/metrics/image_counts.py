@@ -14,8 +14,12 @@ def _count_pairs(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) 
     return csr_array((np.ones(len(rows)), (rows, columns)), shape)
 
 
+def _sum_columns(matrix: csr_array) -> np.ndarray:
+    return np.ravel(matrix.sum(axis=0))
+
+
 class ImageCounts(NamedTuple):
-    """Sparse `(image_count, class_count)` matrices."""
+    """Numbers of boxes, as sparse `(image_count, class_count)` matrices."""
 
     true_positives: csr_array
     detections: csr_array
@@ -24,11 +28,12 @@ class ImageCounts(NamedTuple):
     @classmethod
     def from_matches(cls, matches: Matches, resamples: ResamplingWeights) -> "ImageCounts":
         """Count thresholded `matches`."""
-        shape, is_positive = (resamples.image_count, resamples.class_count), matches.is_true_positive
+        shape = (resamples.image_count, resamples.class_count)
+        is_positive = matches.is_true_positive
         return cls(
-            _count_pairs(matches.images[is_positive], matches.classes[is_positive], shape),
-            _count_pairs(matches.images, matches.classes, shape),
-            _count_pairs(resamples.ground_truth_images, resamples.ground_truth_classes, shape),
+            true_positives=_count_pairs(matches.images[is_positive], matches.classes[is_positive], shape),
+            detections=_count_pairs(matches.images, matches.classes, shape),
+            ground_truth=_count_pairs(resamples.ground_truth_images, resamples.ground_truth_classes, shape),
         )
 
     def pool_classes(self) -> "ImageCounts":
@@ -36,16 +41,21 @@ class ImageCounts(NamedTuple):
         return ImageCounts(*(csr_array(counts.sum(axis=1).reshape(-1, 1)) for counts in self))
 
     def to_decisions(self) -> "ImageCounts":
-        """Return 1 for any box and for any object. A decision is right wherever in the image the boxes are."""
-        has_box, has_object = self.detections.sign(), self.ground_truth.sign()
+        """Return the counts capped at 1. Any box in an image with an object is a true positive, wherever it is."""
+        has_box = self.detections.sign()
+        has_object = self.ground_truth.sign()
         return ImageCounts(has_box.multiply(has_object), has_box, has_object)
 
     def measure_proportion(self, metric: str, groups: np.ndarray) -> Proportion:
         """Return each column's `recall` or `precision`. `groups` has each image's group."""
         membership = _count_pairs(groups, np.arange(len(groups)), (groups.max() + 1, len(groups)))
-        x, n = (
-            membership @ self.true_positives,
-            membership @ (self.ground_truth if metric == "recall" else self.detections),
+        denominators = self.ground_truth if metric == "recall" else self.detections
+        successes = membership @ self.true_positives
+        sizes = membership @ denominators
+        return Proportion.from_sums(
+            x=_sum_columns(successes),
+            n=_sum_columns(sizes),
+            xx=_sum_columns(successes.multiply(successes)),
+            xn=_sum_columns(successes.multiply(sizes)),
+            nn=_sum_columns(sizes.multiply(sizes)),
         )
-        terms = x, n, x.multiply(x), x.multiply(n), n.multiply(n)
-        return Proportion.from_sums(*(np.ravel(term.sum(axis=0)) for term in terms))

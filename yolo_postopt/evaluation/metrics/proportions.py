@@ -11,7 +11,7 @@ _EPSILON = 1e-9
 
 
 class Proportion(NamedTuple):
-    """Arrays of one shape, or scalars.
+    """A measured proportion and the amount of evidence for it. The fields are arrays of one shape, or scalars.
 
     Attributes:
         value: The measured proportion.
@@ -25,11 +25,16 @@ class Proportion(NamedTuple):
 
     @classmethod
     def from_sums(cls, x: np.ndarray, n: np.ndarray, xx: np.ndarray, xn: np.ndarray, nn: np.ndarray) -> "Proportion":
-        """The arguments are sums over groups, each with `x` successes among `n` units, and of their products."""
+        """Estimate the proportion from groups, each of which has `x` successes among `n` units.
+
+        The arguments are the sums over the groups of `x`, `n`, `x * x`, `x * n` and `n * n`.
+        """
         total = np.maximum(n, 1)
-        value, group_size = x / total, np.maximum(nn / total, 1)
+        value = x / total
+        group_size = np.maximum(nn / total, 1)
+        min_sample_size = n / group_size
         # With few failures the data cannot show their correlation, so the estimate starts from the worst case.
-        prior_count, min_sample_size = STATISTICS.design_effect_prior_count, n / group_size
+        prior_count = STATISTICS.design_effect_prior_count
         variance = np.maximum(xx - 2 * value * xn + value**2 * nn, 0)
         design_effect = (variance + prior_count * group_size) / (x * (1 - value) + prior_count)
         design_effect *= (1 + STATISTICS.design_effect_degrees / np.maximum(min_sample_size - 1, 1)) ** 2
@@ -50,11 +55,13 @@ class Proportion(NamedTuple):
         return np.where(successes > 0, np.minimum(bound, cap), 0.0)
 
     def compute_upper_bound(self, significance: float) -> np.ndarray:
-        return 1 - self._replace(value=1 - self.value).compute_lower_bound(significance)
+        complement = self._replace(value=1 - self.value)
+        return 1 - complement.compute_lower_bound(significance)
 
     def exceeds_target(self, target: float, significance: float) -> np.ndarray:
-        """Return for arrays whether `compute_lower_bound` reaches `target`, in a small part of its time."""
-        value, sample_size = self.value, self.sample_size
+        """Return whether `compute_lower_bound` reaches `target`, in a fraction of its time. It needs array fields."""
+        value = self.value
+        sample_size = self.sample_size
         is_above = (value > target) & (target**self.min_sample_size <= significance)
         # Where Chernoff's bound on the binomial tail suffices, the tail itself is not needed.
         divergence = rel_entr(value, target) + rel_entr(1 - value, 1 - target)
@@ -65,7 +72,8 @@ class Proportion(NamedTuple):
 
     def approximate_lower_bound(self, significance: float) -> np.ndarray:
         """Return Wilson's bound, which is fast enough to rank thousands of thresholds."""
-        z, sample_size = -ndtri(significance), np.maximum(self.sample_size, _EPSILON)
+        z = -ndtri(significance)
+        sample_size = np.maximum(self.sample_size, _EPSILON)
         margin = z * np.sqrt(self.value * (1 - self.value) * sample_size + z**2 / 4)
         return (self.value * sample_size + z**2 / 2 - margin) / (sample_size + z**2)
 

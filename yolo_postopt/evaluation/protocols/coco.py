@@ -24,12 +24,16 @@ def convert_to_xyxy(xywh: np.ndarray) -> np.ndarray:
     return boxes
 
 
+def _pack_boxes(detections: Detections, file_boxes: np.ndarray) -> _ExactBoxes:
+    return detections.boxes, detections.protocol_row, file_boxes
+
+
 @inline_helper
 def _get_exact_box(exact_boxes: _ExactBoxes, row: int) -> _Box:
+    """Return the float64 `xywh` of a box: the file's own numbers, unless a step has moved the box."""
     boxes, file_rows, xywh = exact_boxes
-    x, y, width, height = (
-        xywh[file_rows[row], 0], xywh[file_rows[row], 1], xywh[file_rows[row], 2], xywh[file_rows[row], 3],
-    )  # fmt: skip
+    file_row = file_rows[row]
+    x, y, width, height = xywh[file_row, 0], xywh[file_row, 1], xywh[file_row, 2], xywh[file_row, 3]
     x1, y1, x2, y2 = boxes[row, 0], boxes[row, 1], boxes[row, 2], boxes[row, 3]
     if (x1, y1, x2, y2) == (np.float32(x), np.float32(y), np.float32(x + width), np.float32(y + height)):
         return x, y, width, height
@@ -38,12 +42,13 @@ def _get_exact_box(exact_boxes: _ExactBoxes, row: int) -> _Box:
 
 @inline_helper
 def _compute_exact_iou(box: _Box, target: _Box, is_crowd: bool) -> float:
-    """In pycocotools' arithmetic: the IoU, or for a crowd the fraction of the box in it."""
+    """Return the IoU, or for a crowd the fraction of `box` inside it, in pycocotools' order of operations."""
     width = min2(box[0] + box[2], target[0] + target[2]) - max2(box[0], target[0])
     height = min2(box[1] + box[3], target[1] + target[3]) - max2(box[1], target[1])
     if width <= 0 or height <= 0:
         return 0.0
-    intersection, area = width * height, box[2] * box[3]
+    intersection = width * height
+    area = box[2] * box[3]
     return intersection / (area if is_crowd else area + target[2] * target[3] - intersection)
 
 
@@ -91,26 +96,28 @@ def _mark_crowded(
                 if classes[row] == crowd_classes[crowd]:
                     fraction = _compute_exact_iou(_get_exact_box(boxes, row), _get_exact_box(crowds, crowd), True)
                     for level in range(len(iou_thresholds)):
-                        bits[row] |= (fraction >= iou_thresholds[level]) << level
+                        if fraction >= iou_thresholds[level]:
+                            bits[row] |= 1 << level
 
 
 @kernel
 def _mark_excess(classes: np.ndarray, offsets: np.ndarray, counts: np.ndarray, bits: np.ndarray) -> None:
-    """Set `EXCLUDED_FROM_AP` beyond `_MAX_DETECTIONS`. `counts` has a zero per class."""
+    """Set `EXCLUDED_FROM_AP` beyond the first `_MAX_DETECTIONS` of an image's class. `counts` has a zero per class."""
     for image in range(len(offsets) - 1):
         for row in range(offsets[image], offsets[image + 1]):
             counts[classes[row]] += 1
-            bits[row] |= EXCLUDED_FROM_AP * (counts[classes[row]] > _MAX_DETECTIONS)
+            if counts[classes[row]] > _MAX_DETECTIONS:
+                bits[row] |= EXCLUDED_FROM_AP
         for row in range(offsets[image], offsets[image + 1]):
             counts[classes[row]] = 0
 
 
 @dataclass(frozen=True)
 class CocoProtocol(BoxProtocol):
-    """Ignored ground truth is a crowd region.
+    """pycocotools' evaluation by the IoU of boxes, in which ignored ground truth is a crowd region.
 
     An overlap that lies on a threshold is decided in float64, so this keeps the files' own `xywh` boxes. The field
-    `protocol_row` of a detection indexes `result_boxes`, and that of the ground truth `ground_truth_boxes`.
+    `protocol_row` indexes `result_boxes` for a detection, and `ground_truth_boxes` for the ground truth.
     """
 
     formula: ClassVar[str] = "pycocotools"
@@ -119,25 +126,34 @@ class CocoProtocol(BoxProtocol):
 
     def get_exact_boxes(self, detections: Detections) -> np.ndarray:
         """Return float64 `xywh`, with the file's own numbers for every box that no step has moved."""
-        return _list_exact_boxes((detections.boxes, detections.protocol_row, self.result_boxes))
+        return _list_exact_boxes(_pack_boxes(detections, self.result_boxes))
 
     def find_overlaps(self, detections: Detections, ground_truth: Detections) -> SparseOverlaps:
         pairs = find_box_overlaps(detections, ground_truth, _PREFILTER_RATIO * self.min_iou)
         ious = _compute_exact_ious(
-            (detections.boxes, detections.protocol_row, self.result_boxes), detections.offsets,
-            (ground_truth.boxes, ground_truth.protocol_row, self.ground_truth_boxes), ground_truth.offsets,
-            pairs.offsets, pairs.targets,
-        )  # fmt: skip
+            boxes=_pack_boxes(detections, self.result_boxes),
+            offsets=detections.offsets,
+            targets=_pack_boxes(ground_truth, self.ground_truth_boxes),
+            target_offsets=ground_truth.offsets,
+            entry_offsets=pairs.offsets,
+            entry_targets=pairs.targets,
+        )
         return SparseOverlaps(pairs.offsets, pairs.targets, ious).filter_by_iou(self.min_iou)
 
     def find_ignored(self, detections: Detections, ignored: Detections | None, matched_bits: np.ndarray) -> np.ndarray:
-        bits, classes = np.zeros(len(detections), np.uint16), detections.classes
+        bits = np.zeros(len(detections), np.uint16)
         if ignored is not None:
             _mark_crowded(
-                (detections.boxes, detections.protocol_row, self.result_boxes), classes, detections.offsets,
-                (ignored.boxes, ignored.protocol_row, self.ground_truth_boxes), ignored.classes, ignored.offsets,
-                np.insert(IOU_THRESHOLDS, MATCH_LEVEL, self.match_iou), bits,
-            )  # fmt: skip
+                boxes=_pack_boxes(detections, self.result_boxes),
+                classes=detections.classes,
+                offsets=detections.offsets,
+                crowds=_pack_boxes(ignored, self.ground_truth_boxes),
+                crowd_classes=ignored.classes,
+                crowd_offsets=ignored.offsets,
+                iou_thresholds=np.insert(IOU_THRESHOLDS, MATCH_LEVEL, self.match_iou),
+                bits=bits,
+            )
             bits &= ~matched_bits
-        _mark_excess(classes, detections.offsets, np.zeros(classes.max(initial=0) + 1, np.int64), bits)
+        class_counts = np.zeros(detections.classes.max(initial=0) + 1, np.int64)
+        _mark_excess(detections.classes, detections.offsets, class_counts, bits)
         return bits

@@ -39,7 +39,7 @@ class SparseOverlaps:
     def from_pairs(
         cls, rows: np.ndarray, targets: np.ndarray, ious: np.ndarray, row_count: int, min_iou: float
     ) -> "SparseOverlaps":
-        """Keep the pairs that reach `min_iou`. `rows` is ascending."""
+        """Create the overlaps from the pairs that reach `min_iou`. `rows` has each pair's detection, ascending."""
         mask = ious >= min_iou
         return cls(rows[mask].searchsorted(np.arange(row_count + 1)), targets[mask], ious[mask])
 
@@ -48,7 +48,8 @@ class SparseOverlaps:
         return SparseOverlaps(offsets, self.targets[entries], self.ious[entries])
 
     def filter_by_iou(self, min_iou: float) -> "SparseOverlaps":
-        if (mask := self.ious >= min_iou).all():
+        mask = self.ious >= min_iou
+        if mask.all():
             return self
         return SparseOverlaps(compute_offsets(mask).take(self.offsets), self.targets[mask], self.ious[mask])
 
@@ -77,11 +78,15 @@ def _find_box_overlaps(
     min_iou: float,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     target_rows = target_index[2]
-    neighbors, neighbor_ious = np.empty(len(target_rows), np.int64), np.empty(len(target_rows), np.float32)
-    entry_offsets, capacity = np.empty(len(boxes) + 1, np.int64), len(boxes)
+    neighbors = np.empty(len(target_rows), np.int64)
+    neighbor_ious = np.empty(len(target_rows), np.float32)
+    entry_offsets = np.empty(len(boxes) + 1, np.int64)
+    entry_offsets[0] = 0
+    capacity = len(boxes)
     while True:  # a second iteration if there is more than one entry per box, which is rare
-        targets, ious = np.empty(capacity, np.int64), np.empty(capacity, np.float32)
-        entry_offsets[0] = count = 0
+        targets = np.empty(capacity, np.int64)
+        ious = np.empty(capacity, np.float32)
+        count = 0
         for image in range(len(offsets) - 1):
             start, stop = target_offsets[image], target_offsets[image + 1]
             for row in range(offsets[image], offsets[image + 1]):
@@ -105,10 +110,17 @@ def find_box_overlaps(
 ) -> SparseOverlaps:
     """Return the pairs of the same class whose IoU is at least `min_iou`."""
     exclusive_min_iou = np.nextafter(np.float32(min_iou), np.float32(0))
-    return SparseOverlaps(*_find_box_overlaps(
-        detections.boxes, detections.classes, detections.offsets, get_spatial_index(ground_truth)[1],
-        ground_truth.offsets, get_overlap_type(detections), exclusive_min_iou,
-    ))  # fmt: skip
+    _, target_index = get_spatial_index(ground_truth)
+    offsets, targets, ious = _find_box_overlaps(
+        detections.boxes,
+        detections.classes,
+        detections.offsets,
+        target_index,
+        ground_truth.offsets,
+        get_overlap_type(detections),
+        exclusive_min_iou,
+    )
+    return SparseOverlaps(offsets, targets, ious)
 
 
 @kernel
@@ -121,24 +133,32 @@ def _match_greedily(
     ious: np.ndarray,
     iou_thresholds: np.ndarray,
 ) -> np.ndarray:
+    """Set the `true_positive_bits` of each detection, and return those of the ground truth."""
     matched_bits = np.zeros(target_offsets[-1], np.uint16)
     for image in range(len(offsets) - 1):
-        first = target_offsets[image]
+        first_target = target_offsets[image]
         for row in range(offsets[image], offsets[image + 1]):
-            for level in range(len(iou_thresholds) * (entry_offsets[row] < entry_offsets[row + 1])):
-                best_target, best_iou, bit = -1, iou_thresholds[level], 1 << level
+            start, stop = entry_offsets[row], entry_offsets[row + 1]
+            if start == stop:
+                continue
+            for level in range(len(iou_thresholds)):
+                bit = 1 << level
+                best_target = -1
+                best_iou = iou_thresholds[level]
                 reaches_threshold = False
-                for entry in range(entry_offsets[row], entry_offsets[row + 1]):
-                    target, iou = targets[entry], ious[entry]
+                for entry in range(start, stop):
+                    target = targets[entry]
+                    iou = ious[entry]
                     reaches_threshold |= iou >= iou_thresholds[level]
-                    if not matched_bits[first + target] & bit and (
-                        iou > best_iou or (iou == best_iou and (best_target < 0 or target < best_target))
-                    ):
-                        best_target, best_iou = target, iou
+                    if matched_bits[first_target + target] & bit:
+                        continue
+                    if iou > best_iou or (iou == best_iou and (best_target < 0 or target < best_target)):
+                        best_target = target
+                        best_iou = iou
                 if not reaches_threshold:
                     break
                 if best_target >= 0 and not true_positive_bits[row] & bit:
-                    matched_bits[first + best_target] |= bit
+                    matched_bits[first_target + best_target] |= bit
                     true_positive_bits[row] |= bit
     return matched_bits
 
@@ -147,20 +167,27 @@ def match_greedily(
     detections: Detections,
     ground_truth: Detections,
     overlaps: SparseOverlaps,
+    *,
     iou_thresholds: np.ndarray = IOU_THRESHOLDS,
     initial_bits: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Match in order of score at each of the ascending `iou_thresholds`, which are the bits of the results.
 
     Returns:
-        Where each detection is matched, and where each ground-truth box is. A detection's `initial_bits` count as
-        matched already.
+        The bits of the thresholds at which each detection is matched, and those of each ground-truth box. A detection's
+        `initial_bits` count as matched already.
     """
-    bits = np.zeros(len(detections), np.uint16) if initial_bits is None else initial_bits.copy()
-    return bits, _match_greedily(
-        bits, detections.offsets, ground_truth.offsets, overlaps.offsets, overlaps.targets, overlaps.ious,
+    detection_bits = np.zeros(len(detections), np.uint16) if initial_bits is None else initial_bits.copy()
+    ground_truth_bits = _match_greedily(
+        detection_bits,
+        detections.offsets,
+        ground_truth.offsets,
+        overlaps.offsets,
+        overlaps.targets,
+        overlaps.ious,
         iou_thresholds.astype(overlaps.ious.dtype),
-    )  # fmt: skip
+    )
+    return detection_bits, ground_truth_bits
 
 
 @kernel
@@ -173,7 +200,8 @@ def _compute_max_ious(
     other_offsets: np.ndarray,
     overlap_type: int,
 ) -> np.ndarray:
-    geometries, ious = np.empty((5, len(other_boxes)), np.float32), np.empty(len(other_boxes), np.float32)
+    geometries = np.empty((5, len(other_boxes)), np.float32)
+    ious = np.empty(len(other_boxes), np.float32)
     for other in range(len(other_boxes)):
         store_geometry(compute_geometry(other_boxes, other), geometries, other)
     max_ious = np.zeros((2, len(boxes)), np.float32)
@@ -190,6 +218,11 @@ def _compute_max_ious(
 def compute_max_ious(detections: Detections, others: Detections) -> np.ndarray:
     """Return `(2, N)`: each box's maximum IoU with `others` of the same class, and with those of another class."""
     return _compute_max_ious(
-        detections.boxes, detections.classes, detections.offsets, others.boxes, others.classes, others.offsets,
+        detections.boxes,
+        detections.classes,
+        detections.offsets,
+        others.boxes,
+        others.classes,
+        others.offsets,
         get_overlap_type(detections),
-    )  # fmt: skip
+    )
