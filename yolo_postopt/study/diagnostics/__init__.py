@@ -18,14 +18,19 @@ _ROTATED_COST = 6  # overlaps of oriented boxes take several times as long
 _MIN_IMAGES = 20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Diagnostics:
-    """`sample` holds the images that the error analyses and the sweeps are computed on."""
+    """The analyses that the report shows.
+
+    Attributes:
+        sample: The images that the error analyses and the sweeps are computed on.
+        error_reductions: For each image of `sample`, the baseline's number of errors minus the tuned recipe's.
+    """
 
     sample: Capture
     baseline_errors: ErrorAnalysis
     tuned_errors: ErrorAnalysis
-    error_reductions: np.ndarray  # per image
+    error_reductions: np.ndarray
     size_recalls: list[SizeRecall]
     sweeps: Sweeps
     methods: list[MethodResult]
@@ -33,12 +38,16 @@ class Diagnostics:
 
 
 def _sample_images(outcome: StudyOutcome, seed: int) -> Capture:
+    """Return a random sample of the study's images that stays within `MAX_IMAGES` and `MAX_CANDIDATES`."""
     capture = outcome.capture
     order = np.random.default_rng(seed).permutation(len(capture))[:MAX_IMAGES]
-    totals = np.diff(capture.candidates.detections.offsets)[order].cumsum() / capture.candidates.view_count
+    candidate_counts = np.diff(capture.candidates.detections.offsets)[order]
+    totals_per_view = candidate_counts.cumsum() / capture.candidates.view_count
     cost = len(outcome.view_indices) * (_ROTATED_COST if capture.ground_truth.is_rotated else 1)
-    count = max(int(totals.searchsorted(MAX_CANDIDATES / cost)), _MIN_IMAGES)
-    return capture if count >= len(capture) else capture.select_images(np.sort(order[:count]))
+    image_count = max(int(totals_per_view.searchsorted(MAX_CANDIDATES / cost)), _MIN_IMAGES)
+    if image_count >= len(capture):
+        return capture
+    return capture.select_images(np.sort(order[:image_count]))
 
 
 def compute_diagnostics(outcome: StudyOutcome, seed: int) -> Diagnostics:

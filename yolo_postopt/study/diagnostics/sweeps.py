@@ -7,7 +7,7 @@ import numpy as np
 from yolo_postopt.evaluation.capture import BASELINE_VIEW_INDICES, Capture
 from yolo_postopt.evaluation.matching import Matches
 from yolo_postopt.evaluation.metrics.average_precision import compute_map
-from yolo_postopt.evaluation.metrics.counts import ConfusionCounts, MetricArrays
+from yolo_postopt.evaluation.metrics.counts import ConfusionCounts
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.inference.plan import Mode, Plan
@@ -28,7 +28,7 @@ class Sweep:
     """One recipe under a threshold that all classes share.
 
     Attributes:
-        objective_values: At each of `OBJECTIVE_CONFS`.
+        objective_values: The objective at each of `OBJECTIVE_CONFS`.
         curve: Recall and precision of all boxes together, at `match_iou`.
         operating_points: At each of `OPERATING_CONFS`: precision, recall, F1, and false positives per image.
     """
@@ -38,9 +38,14 @@ class Sweep:
     operating_points: list[list[float]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Sweeps:
-    """`nms` is by IoU threshold. `baseline_iou` is the one that the baseline has in predict; None without NMS."""
+    """The sweeps of the baseline, of the tuned recipe and of plain NMS.
+
+    Attributes:
+        nms: The sweep of plain NMS at each of `NMS_IOUS`.
+        baseline_iou: The IoU threshold of the baseline in predict; None if it runs no NMS.
+    """
 
     nms: dict[float, Sweep]
     baseline: Sweep
@@ -49,12 +54,14 @@ class Sweeps:
 
 
 def _compute_curve(matches: Matches, ground_truth_count: int) -> list[tuple[float, float]]:
+    """Return `(recall, precision)` points of the precision envelope, evenly spaced in recall."""
     if not len(matches):
         return []
     true_positives = np.cumsum(matches.is_true_positive, dtype=np.float64)
-    precisions = np.maximum.accumulate((true_positives / np.arange(1, len(matches) + 1))[::-1])[::-1]
+    precisions = true_positives / np.arange(1, len(matches) + 1)
+    envelope = np.maximum.accumulate(precisions[::-1])[::-1]
     rows = np.unique(true_positives.searchsorted(np.linspace(0, true_positives[-1], _CURVE_POINT_COUNT)))
-    return [(true_positives[row] / max(ground_truth_count, 1), precisions[row]) for row in rows]
+    return [(true_positives[row] / max(ground_truth_count, 1), envelope[row]) for row in rows]
 
 
 def _limit_scores(matches: Matches, replay: Replay, plan: Plan) -> Matches:
@@ -70,40 +77,45 @@ def _limit_scores(matches: Matches, replay: Replay, plan: Plan) -> Matches:
 def _sweep_recipe(
     recipe: RecipeConfig, replay: Replay, objective: Objective, operating_confs: tuple[float, ...] = ()
 ) -> Sweep:
-    in_val, in_predict = replay.match_both_modes(recipe.replace(image_conf=None))
+    val_matches, predict_matches = replay.match_both_modes(recipe.replace(image_conf=None))
     if recipe.image_conf:
-        in_predict = _limit_scores(in_predict, replay, replay.capture.compile(recipe, Mode.PREDICT))
-    resamples, matches = ResamplingWeights.from_capture(replay.capture), in_predict.select_thresholdable()
-    map_metrics = compute_map(in_val, resamples)
+        predict_matches = _limit_scores(predict_matches, replay, replay.capture.compile(recipe, Mode.PREDICT))
+    matches = predict_matches.select_thresholdable()
+    resamples = ResamplingWeights.from_capture(replay.capture)
+    map_metrics = compute_map(val_matches, resamples)
 
-    def evaluate_at(conf: float) -> tuple[MetricArrays, ConfusionCounts]:
-        counts = ConfusionCounts.from_matches(matches.apply_thresholds(np.array([conf])), resamples)
-        return map_metrics | counts.compute_metrics(), counts
+    def count_matches(conf: float) -> ConfusionCounts:
+        return ConfusionCounts.from_matches(matches.apply_thresholds(np.array([conf])), resamples)
 
-    def get_operating_point(conf: float) -> list[float]:
-        metrics = {name: float(values[0]) for name, values in evaluate_at(conf)[0].items()}
+    def compute_objective(conf: float) -> float:
+        counts = count_matches(conf)
+        values = objective.compute_value(map_metrics | counts.compute_metrics(), counts)
+        return float(values[0])
+
+    def compute_operating_point(conf: float) -> list[float]:
+        metrics = {name: float(values[0]) for name, values in count_matches(conf).compute_metrics().items()}
         return [metrics["precision"], metrics["recall"], metrics["f1"], metrics["false_alarms"] / len(replay.capture)]
 
     return Sweep(
-        [float(objective.compute_value(*evaluate_at(conf))[0]) for conf in OBJECTIVE_CONFS],
-        _compute_curve(matches, len(resamples.ground_truth_classes)),
-        list(map(get_operating_point, operating_confs)),
+        objective_values=[compute_objective(conf) for conf in OBJECTIVE_CONFS],
+        curve=_compute_curve(matches, len(resamples.ground_truth_classes)),
+        operating_points=[compute_operating_point(conf) for conf in operating_confs],
     )
 
 
 def compute_sweeps(outcome: StudyOutcome, sample: Capture) -> Sweeps:
-    baseline, objective = outcome.view_space.create_baseline(), outcome.objective
-    replay, needs_nms = (
-        Replay(sample, BASELINE_VIEW_INDICES, keeps_chunks=True),
-        0 not in sample.candidates.nms_free_views,
-    )
+    baseline = outcome.view_space.create_baseline()
+    objective = outcome.objective
+    replay = Replay(sample, BASELINE_VIEW_INDICES, keeps_chunks=True)
+    needs_nms = 0 not in sample.candidates.nms_free_views
     baseline_iou = sample.model_spec.predict_iou if needs_nms and baseline.steps else None
     baseline_sweep = _sweep_recipe(baseline, replay, objective, OPERATING_CONFS)
-    nms = {
-        iou: baseline_sweep
-        if iou == baseline_iou
-        else _sweep_recipe(baseline.replace(steps=[Nms(iou=iou, stock=needs_nms)]), replay, objective)
-        for iou in NMS_IOUS
-    }
-    tuned = _sweep_recipe(outcome.recipe, Replay(sample, outcome.view_indices), objective, OPERATING_CONFS)
-    return Sweeps(nms, baseline_sweep, tuned, baseline_iou)
+    nms_sweeps = {}
+    for iou in NMS_IOUS:
+        if iou == baseline_iou:
+            nms_sweeps[iou] = baseline_sweep
+        else:
+            recipe = baseline.replace(steps=[Nms(iou=iou, stock=needs_nms)])
+            nms_sweeps[iou] = _sweep_recipe(recipe, replay, objective)
+    tuned_sweep = _sweep_recipe(outcome.recipe, Replay(sample, outcome.view_indices), objective, OPERATING_CONFS)
+    return Sweeps(nms=nms_sweeps, baseline=baseline_sweep, tuned=tuned_sweep, baseline_iou=baseline_iou)

@@ -13,13 +13,17 @@ from yolo_postopt.study.runner import StudyOutcome
 from yolo_postopt.study.search.optimizer import Trial
 from yolo_postopt.utils.selection import select_evenly
 
-_MAX_PARAMETER_COUNT, _MIN_IMPORTANCE = 8, 0.005
+_MAX_PARAMETER_COUNT = 8
+_MIN_IMPORTANCE = 0.005
 _BIN_COUNT = 5
-_SLOW_MILLISECONDS, _PROBE_IMAGE_COUNT = 1.5, 5
+_SLOW_MILLISECONDS = 1.5
+_PROBE_IMAGE_COUNT = 5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MethodResult:
+    """The best trial of a method, and its post-processing time per image."""
+
     name: str
     trial_number: int
     metrics: dict[str, float]
@@ -29,27 +33,54 @@ class MethodResult:
 def list_best_by_method(outcome: StudyOutcome, sample: Capture) -> list[MethodResult]:
     """Return the baseline, then each suppressor's best trial without and with further steps, best first."""
     baseline, *others = outcome.trials
-    best: dict[tuple[str, bool], Trial] = {}
-    for trial in sorted((trial for trial in others if trial.is_allowed), key=lambda trial: -trial.selection_scores[0]):
-        best.setdefault((trial.parameters["method"], len(trial.config.recipe.steps) > 1), trial)
-    return [
-        MethodResult("stock", baseline.number, baseline.metrics, outcome.results.milliseconds.baseline),
-        *(
-            MethodResult(trial.method, trial.number, trial.metrics, _time_trial(trial.config, sample))
-            for trial in best.values()
-        ),
+    allowed_trials = [trial for trial in others if trial.is_allowed]
+    best_trials: dict[tuple[str, bool], Trial] = {}
+    for trial in sorted(allowed_trials, key=lambda trial: -trial.selection_scores[0]):
+        has_further_steps = len(trial.config.recipe.steps) > 1
+        best_trials.setdefault((trial.parameters["method"], has_further_steps), trial)
+    baseline_result = MethodResult(
+        name="stock",
+        trial_number=baseline.number,
+        metrics=baseline.metrics,
+        milliseconds=outcome.results.milliseconds.baseline,
+    )
+    method_results = [
+        MethodResult(
+            name=trial.method,
+            trial_number=trial.number,
+            metrics=trial.metrics,
+            milliseconds=_time_trial(trial.config, sample),
+        )
+        for trial in best_trials.values()
     ]
+    return [baseline_result, *method_results]
 
 
 def _time_trial(config: TrialConfig, sample: Capture) -> float:
-    """Time it as the study times its recipe, but a slow one on a few images only."""
+    """Return the trial's post-processing time per image in milliseconds. A slow trial is timed on a few images only."""
     probe = sample.select_images(select_evenly(len(sample), _PROBE_IMAGE_COUNT))
     estimate = Replay(probe, config.view_indices).measure_milliseconds(config.recipe)
-    return (
-        estimate
-        if estimate > _SLOW_MILLISECONDS
-        else Replay(sample, config.view_indices).measure_milliseconds(config.recipe)
-    )
+    if estimate > _SLOW_MILLISECONDS:
+        return estimate
+    return Replay(sample, config.view_indices).measure_milliseconds(config.recipe)
+
+
+def _compute_explained_squares(settings: np.ndarray, values: np.ndarray) -> float | None:
+    """Return the sum of squares of `values` that a parameter's `settings` explain, less what chance would explain.
+
+    It is None if the settings form only one group, or one per value. Continuous settings are grouped into bins.
+    """
+    distinct_settings, groups = np.unique(settings, return_inverse=True)
+    if distinct_settings.dtype.kind == "f" and len(distinct_settings) > _BIN_COUNT:
+        groups = groups * _BIN_COUNT // len(distinct_settings)
+    group_count = groups.max() + 1
+    if not 1 < group_count < len(values):
+        return None
+    group_means = np.bincount(groups, values) / np.bincount(groups)
+    total_squares = values.var() * len(values)
+    within_squares = np.square(values - group_means[groups]).sum()
+    chance_squares = (group_count - 1) * within_squares / (len(values) - group_count)
+    return total_squares - within_squares - chance_squares
 
 
 def compute_importances(trials: Sequence[Trial]) -> dict[str, float]:
@@ -61,19 +92,17 @@ def compute_importances(trials: Sequence[Trial]) -> dict[str, float]:
     all_values = np.array([trial.metrics["objective"] for trial in searched])
     if len(all_values) < 3 or not all_values.var():
         return {}
-    observations = defaultdict(list)
+    settings_by_name = defaultdict(list)
+    values_by_name = defaultdict(list)
     for trial, value in zip(searched, all_values, strict=True):
         for name, setting in trial.parameters.items():
-            observations[name].append((setting, value))
+            settings_by_name[name].append(setting)
+            values_by_name[name].append(value)
+    total_squares = all_values.var() * len(all_values)
     importances = {}
-    for name, pairs in observations.items():
-        settings, values = map(np.array, zip(*pairs, strict=True))
-        distinct, groups = np.unique(settings, return_inverse=True)
-        if distinct.dtype.kind == "f" and len(distinct) > _BIN_COUNT:
-            groups = groups * _BIN_COUNT // len(distinct)
-        if 1 < (count := groups.max() + 1) < len(values):
-            within = np.square(values - (np.bincount(groups, values) / np.bincount(groups))[groups]).sum()
-            explained = values.var() * len(values) - within - (count - 1) * within / (len(values) - count)
-            importances[name] = float(explained / (all_values.var() * len(all_values)))
+    for name, settings in settings_by_name.items():
+        explained_squares = _compute_explained_squares(np.array(settings), np.array(values_by_name[name]))
+        if explained_squares is not None:
+            importances[name] = float(explained_squares / total_squares)
     ranked = sorted(importances.items(), key=lambda item: -item[1])[:_MAX_PARAMETER_COUNT]
     return {name: importance for name, importance in ranked if importance >= _MIN_IMPORTANCE}
