@@ -1,4 +1,4 @@
-"""The interface of an estimator. It knows nothing of folds; `cross_fit` decides what it is fitted and applied on."""
+"""The interface of an estimator. It is independent of folds: `cross_fit` decides what it is fitted and applied on."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -23,7 +23,12 @@ ESTIMATOR_TYPES: dict[type[Step], type["Estimator"]] = {}
 
 @dataclass(frozen=True)
 class FitContext:
-    """The tuning data. `baseline_detections` are what Ultralytics' predict reports; `image_weights` discount groups."""
+    """The tuning data that an estimator is fitted to.
+
+    Attributes:
+        baseline_detections: What Ultralytics' predict reports for the images of `capture`.
+        image_weights: Each image's weight as evidence, which is lower in a group of related images.
+    """
 
     capture: Capture
     support: ClassSupport
@@ -38,7 +43,15 @@ def sample_rows(detections: Detections, images: np.ndarray, is_required: np.ndar
     rates = np.where(is_required, 1, rates)
     # A low-discrepancy sequence over rank and image, so that the sample does not depend on the chunks.
     ranks = np.arange(len(detections)) - detections.offsets[detections.get_image_indices()]
-    return (ranks * 0.6180339887 + images * 0.7548776662) % 1 < rates, rates
+    draws = (ranks * 0.6180339887 + images * 0.7548776662) % 1
+    return draws < rates, rates
+
+
+def assign_class_rows(own_classes: np.ndarray, class_count: int) -> np.ndarray:
+    """Return each class's row in a table that has one row for each of `own_classes`, and a last row for all others."""
+    rows = np.full(class_count, len(own_classes))
+    rows[own_classes] = np.arange(len(own_classes))
+    return rows
 
 
 @dataclass(frozen=True, kw_only=True)

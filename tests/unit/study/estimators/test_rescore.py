@@ -15,13 +15,24 @@ from yolo_postopt.study.estimators.base import FitContext
 
 def test_fit_matches_ridge_logistic_regression_on_each_subset(monkeypatch):
     monkeypatch.setattr(rescore, "STATISTICS", replace(STATISTICS, rescore_prior={}))  # scikit-learn shrinks toward 0
-    rng, capture = np.random.default_rng(0), create_noisy_capture(0, 50, classes=(0,), names=("a",))
+    rng = np.random.default_rng(0)
+    capture = create_noisy_capture(0, 50, classes=(0,), names=("a",))
     values = (rng.normal(size=(3_000, len(FEATURES))) * rng.uniform(0.3, 2, len(FEATURES))).astype(np.float32)
     values[:, FEATURES.index("bias")] = 1
-    targets = (rng.logistic(values @ rng.normal(0, 0.4, len(FEATURES))) > 0) * rng.choice([0.7, 1], len(values))
-    weights, images, folds = rng.uniform(0.5, 2, len(values)), rng.integers(0, 50, len(values)), np.arange(50) % 5
-    examples = rescore.TrainingSet(values, targets, weights, np.zeros(len(values), np.int32), images)
-    context = FitContext(capture, ClassSupport.from_capture(capture), capture.ground_truth, np.ones(len(capture)))
+    is_positive = rng.logistic(values @ rng.normal(0, 0.4, len(FEATURES))) > 0
+    targets = np.where(is_positive, rng.choice([0.7, 1], len(values)), 0)
+    weights = rng.uniform(0.5, 2, len(values))
+    images = rng.integers(0, 50, len(values))
+    folds = np.arange(50) % 5
+    examples = rescore.TrainingSet(
+        features=values, targets=targets, weights=weights, classes=np.zeros(len(values), np.int32), images=images
+    )
+    context = FitContext(
+        capture=capture,
+        support=ClassSupport.from_capture(capture),
+        baseline_detections=capture.ground_truth,
+        image_weights=np.ones(len(capture)),
+    )
     subsets = np.arange(-1, 5)[:, None] != np.arange(5)
     models = rescore.RescoreEstimator(context).fit(None, [examples], folds, subsets, exact=True)
     assert models.shape == (6, 1, len(FEATURES))
