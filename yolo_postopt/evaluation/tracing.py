@@ -45,8 +45,8 @@ class FalseNegative:
     suppressor: Detections | None = None
 
 
-def _take_rows(detections: Detections, rows: Sequence[int] | np.ndarray) -> Detections:
-    return detections.take(np.asarray(rows, np.int64), np.array([0, len(rows)]))
+def _take_row(detections: Detections, row: int | np.integer) -> Detections:
+    return detections.take(np.array([row], np.int64), np.array([0, 1]))
 
 
 def format_box(detection: Detections) -> str:
@@ -89,7 +89,7 @@ class Trace:
         errors = ErrorAnalysis.from_detections(self._merge_classes(self.stages[-1].detections), capture)
         matched_ids = errors.detections.trace_id[errors.error_types == ErrorType.TRUE_POSITIVE]
         false_negatives = [
-            self._explain_false_negative(_take_rows(ground_truth, [row]), matched_ids)
+            self._explain_false_negative(_take_row(ground_truth, row), matched_ids)
             for row in np.flatnonzero(errors.is_false_negative)
         ]
         return errors, false_negatives
@@ -118,17 +118,17 @@ class Trace:
         is_match = same_class_ious >= self._protocol.match_iou
         is_available = is_match & ~np.isin(candidates.trace_id, matched_ids)
         if is_available.any():
-            return self._find_responsible_stage(target, _take_rows(candidates, [is_available.argmax()]))
+            return self._find_responsible_stage(target, _take_row(candidates, is_available.argmax()))
         if is_match.any():
-            return self._explain_other_match(target, _take_rows(candidates, [is_match.argmax()]))
+            return self._explain_other_match(target, _take_row(candidates, is_match.argmax()))
 
         explanation = "the network never proposed it"
         is_other_class_match = other_class_ious >= self._protocol.match_iou
         if is_other_class_match.any():
-            confused = _take_rows(candidates, [is_other_class_match.argmax()])
+            confused = _take_row(candidates, is_other_class_match.argmax())
             explanation += f", except as {self._format_detection(confused)}"
         elif (same_class_ious >= BACKGROUND_IOU).any():
-            nearest = self._format_detection(_take_rows(candidates, [same_class_ious.argmax()]))
+            nearest = self._format_detection(_take_row(candidates, same_class_ious.argmax()))
             explanation += f"; the nearest candidate, {nearest}, has IoU {same_class_ious.max():.2f}"
         return FalseNegative(ground_truth=target, cause=NEVER_PROPOSED, explanation=explanation)
 
@@ -220,7 +220,7 @@ class Trace:
             pairs = np.sort(np.column_stack([neighbors, np.full(len(neighbors), row)]), axis=1)
             scores = self._run_in_isolation(step_index, pairs, row)
             if scores.min() < isolated_score:
-                return _take_rows(inputs, [neighbors[scores.argmin()]])
+                return _take_row(inputs, neighbors[scores.argmin()])
         return None
 
     def _run_in_isolation(self, step_index: int, subsets: np.ndarray, row: int) -> np.ndarray:

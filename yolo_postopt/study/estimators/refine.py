@@ -12,9 +12,9 @@ from yolo_postopt.evaluation.replay import Chunk
 from yolo_postopt.evaluation.resampling import compute_shrinkage
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.ops import refinement
-from yolo_postopt.ops.numba.rescoring import REFERENCE_SIZE
 from yolo_postopt.ops.refinement import Adaptation, Changes, predict_changes
 from yolo_postopt.ops.refinement_features import Features
+from yolo_postopt.ops.rescoring import REFERENCE_SIZE
 from yolo_postopt.ops.trust import measure_sizes
 from yolo_postopt.steps.refine import WEIGHT_TYPE, Refine, encode_weights, load_prior
 from yolo_postopt.structures.candidates import Candidates

@@ -3,8 +3,8 @@
 import numpy as np
 
 from yolo_postopt.evaluation.protocols.overlaps import IOU_THRESHOLDS
+from yolo_postopt.ops.network import EDGE_UNIT, LAYER_STARTS, OUTPUT_COUNT, WIDTH
 from yolo_postopt.ops.numba.matrices import multiply_row
-from yolo_postopt.ops.numba.network import EDGE_UNIT, LAYER_STARTS, OUTPUT_COUNT, WIDTH
 from yolo_postopt.ops.numba.rescoring import compute_sigmoid
 from yolo_postopt.ops.refinement_features import TERM_COUNT
 from yolo_postopt.utils.jit import helper, inline_helper, kernel

@@ -20,7 +20,8 @@ import numpy as np
 from yolo_postopt.evaluation.capture import Capture
 from yolo_postopt.evaluation.protocols.overlaps import MIN_MATCH_IOU
 from yolo_postopt.evaluation.statistics import STATISTICS
-from yolo_postopt.ops.numba.network import CLASS_TERM_COUNT, WEIGHT_COUNT, Network, run_layers
+from yolo_postopt.ops.network import CLASS_TERM_COUNT, WEIGHT_COUNT, Network
+from yolo_postopt.ops.numba.network import run_layers
 from yolo_postopt.ops.refinement_features import Features
 from yolo_postopt.structures.detections import Detections
 from yolo_postopt.study.estimators.base import sample_rows

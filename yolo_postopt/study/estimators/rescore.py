@@ -21,7 +21,7 @@ from yolo_postopt.evaluation.protocols.tasks import MATCH_LEVEL
 from yolo_postopt.evaluation.replay import Chunk
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.ops.numba import rescoring
-from yolo_postopt.ops.numba.rescoring import FEATURES, RANGE_NAMES
+from yolo_postopt.ops.rescoring import FEATURES, RANGE_NAMES, SIZE_FEATURES
 from yolo_postopt.steps.rescore import Rescore
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.class_map import ClassMap
@@ -31,7 +31,7 @@ from yolo_postopt.utils.jit import kernel
 from yolo_postopt.utils.selection import select_largest
 
 _CLASS_TERMS = [FEATURES.index(name) for name in ("bias", "width", "height", "aspect", "crowding")]
-_SIZE_TERMS = [FEATURES.index(name) for name in rescoring.SIZE_FEATURES]
+_SIZE_TERMS = [FEATURES.index(name) for name in SIZE_FEATURES]
 _BIAS = FEATURES.index("bias")
 _SCORE = FEATURES.index("score")
 _MAX_ITERATIONS = 30

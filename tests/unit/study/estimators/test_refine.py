@@ -18,7 +18,7 @@ from yolo_postopt.inference.plan import Mode
 from yolo_postopt.inference.postprocessor import run_steps
 from yolo_postopt.objectives.definitions import create_objective
 from yolo_postopt.objectives.support import ClassSupport
-from yolo_postopt.ops.numba.network import Network
+from yolo_postopt.ops.network import Network
 from yolo_postopt.ops.refinement import select_boxes
 from yolo_postopt.steps.refine import load_prior
 from yolo_postopt.structures.model_spec import IMAGE_FRAME

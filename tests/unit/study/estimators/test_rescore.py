@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression
 
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.objectives.support import ClassSupport
-from yolo_postopt.ops.numba.rescoring import FEATURES
+from yolo_postopt.ops.rescoring import FEATURES
 from yolo_postopt.study.estimators import rescore
 from yolo_postopt.study.estimators.base import FitContext
 
