@@ -37,7 +37,8 @@ def nms(boxes, scores, classes, iou=0.7, overlap="iou"):
 
 def diou_nms(boxes, scores, classes, iou=0.7, alpha=1.0, power=2.0, norm="enclosing"):
     def suppresses(kept, other):
-        a, b = boxes[kept].astype(float), boxes[other].astype(float)
+        a = boxes[kept].astype(float)
+        b = boxes[other].astype(float)
         if classes[kept] != classes[other] or not compute_overlap(a, b):
             return False
         distance = math.dist((a[:2] + a[2:]) / 2, (b[:2] + b[2:]) / 2)
@@ -61,19 +62,23 @@ def inter_class_nms(boxes, scores, classes, iou=0.7, groups=None, priority=(), p
 
 
 def soft_nms(boxes, scores, classes, decay="gaussian", sigma=0.5, iou=0.3, floor=0.001):
-    remaining, kept = {row: float(scores[row]) for row in _sort_by_score(scores)}, {}
-    while remaining := {row: score for row, score in remaining.items() if score >= floor}:
+    remaining = {row: float(scores[row]) for row in _sort_by_score(scores)}
+    kept = {}
+    while True:
+        remaining = {row: score for row, score in remaining.items() if score >= floor}
+        if not remaining:
+            break
         best = max(remaining, key=remaining.get)
         kept[best] = remaining.pop(best)
         for row in remaining:
-            box_iou = compute_overlap(boxes[best], boxes[row]) * (classes[row] == classes[best])
+            box_iou = compute_overlap(boxes[best], boxes[row]) if classes[row] == classes[best] else 0.0
             linear = 1 - box_iou if box_iou > np.float32(iou) else 1
             remaining[row] *= math.exp(-(box_iou**2) / sigma) if decay == "gaussian" else linear
     return list(kept), np.array(list(kept.values())), boxes[list(kept)]
 
 
 def wbf(boxes, scores, classes, iou=0.55):
-    """One source, scored by Σs²/Σs."""
+    """Fuse the boxes of one view, and score each cluster by Σs²/Σs."""
     clusters = []
 
     def fuse_boxes(rows):
@@ -102,36 +107,51 @@ def vote_boxes(kept, boxes, scores, classes, iou):
 
 
 def compute_rescoring_features(kept, boxes, scores, classes, size):
-    """As docs/reference/steps.md defines them, for one source and boxes that no step has moved."""
+    """Return per kept box the features of `rescore` by name, for one view and boxes that no step has moved."""
     rows = []
     for rank, row in enumerate(kept):
-        score, prior = float(scores[row]), scores[row] / 10
+        score = float(scores[row])
+        smoothing = scores[row] / 10
         overlaps = np.array([compute_overlap(boxes[row], box) for box in boxes])
-        class_overlaps = overlaps * (classes == classes[row])
-        support = {level: prior + scores[class_overlaps > level / 100].sum() for level in (50, 70, 85)}
+        class_overlaps = np.where(classes == classes[row], overlaps, 0)
+        support = {level: smoothing + scores[class_overlaps > level / 100].sum() for level in (50, 70, 85)}
         higher_ranked = kept[:rank]
         crowding = max([0.2, *class_overlaps[higher_ranked]])
         rivals = [scores[j] for j in higher_ranked if classes[j] != classes[row] and overlaps[j] > 0.5]
         sides = boxes[row, 2:] - boxes[row, :2]
         width, height = np.log((sides / size).clip(1e-3, 1) / 0.2)
         logit = math.log(score / (1 - score))
-        rows.append({
-            "bias": 1, "score": logit, "sure": max(logit, 0), "sources": 0, "steadiness": 1,
-            **{f"support_{level}": math.log(value / score) for level, value in support.items()},
-            "agreement": (prior / 2 + (scores * class_overlaps)[class_overlaps > 0.5].sum()) / support[50],
-            "crowding": crowding - 0.2, "crowding_50": max(crowding - 0.5, 0), "crowding_70": max(crowding - 0.7, 0),
-            "shadow": max([0, *(class_overlaps[j] * scores[j] for j in higher_ranked if class_overlaps[j] > 0.2)]),
-            "rival": math.log(max([score, *rivals]) / score),
-            "width": width, "height": height, "aspect": abs(math.log(sides[0] / sides[1])),
-            "width_squared": width**2, "height_squared": height**2, "width_height": width * height,
-        })  # fmt: skip
+        rows.append(
+            {
+                "bias": 1,
+                "score": logit,
+                "sure": max(logit, 0),
+                "sources": 0,
+                "steadiness": 1,
+                **{f"support_{level}": math.log(value / score) for level, value in support.items()},
+                "agreement": (smoothing / 2 + (scores * class_overlaps)[class_overlaps > 0.5].sum()) / support[50],
+                "crowding": crowding - 0.2,
+                "crowding_50": max(crowding - 0.5, 0),
+                "crowding_70": max(crowding - 0.7, 0),
+                "shadow": max([0, *(class_overlaps[j] * scores[j] for j in higher_ranked if class_overlaps[j] > 0.2)]),
+                "rival": math.log(max([score, *rivals]) / score),
+                "width": width,
+                "height": height,
+                "aspect": abs(math.log(sides[0] / sides[1])),
+                "width_squared": width**2,
+                "height_squared": height**2,
+                "width_height": width * height,
+            }
+        )
     return rows
 
 
 def compute_average_precision(is_true_positive, ground_truth_count, integration):
     """AP of one class by descending score: `mean` as in pycocotools, `trapezoid` as in Ultralytics 8.4.190."""
-    true_positives, recall_points = np.cumsum(is_true_positive), np.linspace(0, 1, 101)
-    recalls, precisions = true_positives / ground_truth_count, true_positives / np.arange(1, len(true_positives) + 1)
+    true_positives = np.cumsum(is_true_positive)
+    recall_points = np.linspace(0, 1, 101)
+    recalls = true_positives / ground_truth_count
+    precisions = true_positives / np.arange(1, len(true_positives) + 1)
     if integration == "mean":
         return np.mean([precisions[recalls >= point].max(initial=0) for point in recall_points])
     envelope = np.maximum.accumulate([1, *precisions, 0, 0][::-1])[::-1]
@@ -142,11 +162,14 @@ def compute_average_precision(is_true_positive, ground_truth_count, integration)
 def measure_neighborhoods(kept, raw, view_weights):
     """Return per kept box the values of `Neighborhood` by name."""
     weights = view_weights[raw.view_index]
-    results, votes = [], raw.scores * weights
+    results = []
+    votes = raw.scores * weights
     for row, box in enumerate(kept.boxes.astype(float)):
-        sides, members = box[2:] - box[:2], np.flatnonzero(raw.classes == kept.classes[row])
+        sides = box[2:] - box[:2]
+        members = np.flatnonzero(raw.classes == kept.classes[row])
         closeness = np.array([max(compute_overlap(box, other) - 0.3, 0) / 0.7 for other in raw.boxes[members]])
-        squares, log_sides = (votes * raw.scores)[members], np.log(raw.boxes[members, 2:] - raw.boxes[members, :2])
+        squares = (votes * raw.scores)[members]
+        log_sides = np.log(raw.boxes[members, 2:] - raw.boxes[members, :2])
         values = {
             "log_width": math.log(sides[0]),
             "log_height": math.log(sides[1]),
@@ -173,7 +196,8 @@ def measure_neighborhoods(kept, raw, view_weights):
             ]
             values[f"agreement_{power}"] = (view_weights @ best + 1e-4) / (max(best) + 1e-4)
         better = [other for other in range(row) if kept.classes[other] == kept.classes[row]]
-        scores, others = kept.scores[better], kept.boxes[better]
+        scores = kept.scores[better]
+        others = kept.boxes[better]
         ious = np.array([compute_overlap(box, other) for other in others])
         intersections = (np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])).clip(0).prod(axis=1)
         values |= {

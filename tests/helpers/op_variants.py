@@ -18,19 +18,21 @@ def fuse_single_view(boxes, scores, classes, **options):
     return ops.wbf([boxes], [scores], [classes], score="weighted", **options)
 
 
+def pair_with_naive(name, **options):
+    """Return the array function `name` and its reference implementation, both with these `options`."""
+    return partial(getattr(ops, name), **options), partial(getattr(naive, name), **options)
+
+
 IMPLEMENTATIONS = {
-    "nms": (partial(ops.nms, iou=0.5), partial(naive.nms, iou=0.5)),
-    "ios": (partial(ops.nms, overlap="ios"), partial(naive.nms, overlap="ios")),
-    "gaussian": (partial(ops.soft_nms, sigma=0.3), partial(naive.soft_nms, sigma=0.3)),
-    "linear": (partial(ops.soft_nms, decay="linear"), partial(naive.soft_nms, decay="linear")),
-    "diou": (partial(ops.diou_nms, iou=0.5), partial(naive.diou_nms, iou=0.5)),
-    "diou-kept": tuple(partial(f, iou=0.4, alpha=0.5, power=1, norm="kept") for f in (ops.diou_nms, naive.diou_nms)),
-    "inter-class": (ops.inter_class_nms, naive.inter_class_nms),
-    "groups": tuple(
-        partial(f, iou=0.5, groups=[[0, 1], [1, 2]], priority=[2, 1])
-        for f in (ops.inter_class_nms, naive.inter_class_nms)
-    ),
-    "winner-floor": tuple(partial(f, iou=0.5, winner_floor=0.3) for f in (ops.inter_class_nms, naive.inter_class_nms)),
+    "nms": pair_with_naive("nms", iou=0.5),
+    "ios": pair_with_naive("nms", overlap="ios"),
+    "gaussian": pair_with_naive("soft_nms", sigma=0.3),
+    "linear": pair_with_naive("soft_nms", decay="linear"),
+    "diou": pair_with_naive("diou_nms", iou=0.5),
+    "diou-kept": pair_with_naive("diou_nms", iou=0.4, alpha=0.5, power=1, norm="kept"),
+    "inter-class": pair_with_naive("inter_class_nms"),
+    "groups": pair_with_naive("inter_class_nms", iou=0.5, groups=[[0, 1], [1, 2]], priority=[2, 1]),
+    "winner-floor": pair_with_naive("inter_class_nms", iou=0.5, winner_floor=0.3),
     "wbf": (fuse_single_view, naive.wbf),
 }
 
@@ -42,7 +44,8 @@ def run_padded(operation, detections, *args, **kwargs):
 def run_padded_nms(boxes, scores, classes, iou_thresholds, overlap_type, penalty):
     options = {"overlap": "ios" if overlap_type else "iou"}
     if penalty:
-        options |= {"alpha": penalty[0], "power": penalty[1], "norm": "kept" if penalty[2] else "enclosing"}
+        alpha, power, normalizes_by_kept = penalty
+        options |= {"alpha": alpha, "power": power, "norm": "kept" if normalizes_by_kept else "enclosing"}
     kept = run_padded(apply_nms, validate_detections(boxes, scores, classes), iou_thresholds, **options)
     return kept.offsets, kept.boxes, kept.scores, kept.classes, kept.index
 
@@ -70,5 +73,5 @@ def use_torch(op):
     return run_op
 
 
-IMPLEMENTATIONS |= {f"{name}-torch": (use_torch(op), reference) for name, (op, reference) in IMPLEMENTATIONS.items()}
+IMPLEMENTATIONS |= {f"{name}-torch": (use_torch(op), naive_op) for name, (op, naive_op) in IMPLEMENTATIONS.items()}
 parametrize_ops = pytest.mark.parametrize("op", [pair[0] for pair in IMPLEMENTATIONS.values()], ids=IMPLEMENTATIONS)

@@ -89,7 +89,8 @@ def diou_nms(
     validate_choice("norm", norm, ("enclosing", "kept"))
     if not 0 <= alpha < np.inf:
         raise PostoptError(f"alpha must be 0 or more, got {alpha}")
-    iou_thresholds, power = build_iou_table(iou, DEFAULT_IOU), validate_positive("power", power)
+    iou_thresholds = build_iou_table(iou, DEFAULT_IOU)
+    power = validate_positive("power", power)
     penalty = create_penalty(float(alpha), power, norm)
     return wrap_arrays(run_nms(*convert_arrays(boxes, scores, classes), iou_thresholds, 0, penalty))
 
@@ -123,7 +124,8 @@ def soft_nms(
     """
     validate_choice("decay", decay, ("gaussian", "linear"))
     iou_thresholds = build_iou_table(iou, DEFAULT_SOFT_NMS_IOU)
-    sigma, min_score = validate_positive("sigma", sigma), validate_fraction("floor", floor)
+    sigma = validate_positive("sigma", sigma)
+    min_score = validate_fraction("floor", floor)
     decay_rate = compute_decay_rate(decay, sigma)
     return wrap_arrays(run_soft_nms(*convert_arrays(boxes, scores, classes), iou_thresholds, decay_rate, min_score))
 
@@ -206,19 +208,32 @@ def wbf(
         raise PostoptError("boxes, scores and classes must each have one entry per source")
     if view_count == 0:
         return validate_detections([], [], None)
+    view_weights = _validate_weights(weights, view_count)
+    detections = _concatenate_views(boxes, scores, classes)
+    iou_thresholds = build_iou_table(iou, DEFAULT_WBF_IOU)
+    min_score = validate_fraction("floor", floor)
+    return apply_wbf(detections, iou_thresholds, view_weights=view_weights, min_score=min_score, formula=score)
+
+
+def _validate_weights(weights: ArrayLike, view_count: int) -> np.ndarray:
     weights = np.ones(view_count) if weights is None else convert_array(weights, np.dtype(float), "weights")
     if weights.shape != (view_count,) or not (weights.min() >= 0 and 0 < weights.sum() < np.inf):
         raise PostoptError(f"weights must be {view_count} numbers, none below 0 and not all 0, got {weights.tolist()}")
-    view_indices = [
+    return weights
+
+
+def _concatenate_views(
+    boxes: Sequence[ArrayLike], scores: Sequence[ArrayLike], classes: Sequence[ArrayLike] | None
+) -> Detections:
+    """Return the validated boxes of all views as one image, with the field `view_index`."""
+    views = [
         convert_arrays(boxes[view_index], scores[view_index], None if classes is None else classes[view_index])
-        for view_index in range(view_count)
+        for view_index in range(len(boxes))
     ]
-    non_empty = [arrays for arrays in view_indices if len(arrays[0])] or view_indices[:1]
+    non_empty = [arrays for arrays in views if len(arrays[0])] or views[:1]
     if len({arrays[0].shape[1] for arrays in non_empty}) > 1:
         raise PostoptError("boxes must be all xyxy or all xywhr")
     detections = validate_detections(*(np.concatenate(column) for column in zip(*non_empty, strict=True)))
-    detections.fields["view_index"] = np.arange(view_count).repeat([len(arrays[0]) for arrays in view_indices])[
-        detections.index
-    ]
-    iou_thresholds, min_score = build_iou_table(iou, DEFAULT_WBF_IOU), validate_fraction("floor", floor)
-    return apply_wbf(detections, iou_thresholds, view_weights=weights, min_score=min_score, formula=score)
+    view_indices = np.arange(len(views)).repeat([len(arrays[0]) for arrays in views])
+    detections.fields["view_index"] = view_indices[detections.index]
+    return detections

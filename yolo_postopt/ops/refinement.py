@@ -1,5 +1,6 @@
 """The refiner: a small network that gives each box a new score and corrects its edges, for both back ends."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ from yolo_postopt.structures.detections import Detections
 from yolo_postopt.structures.model_spec import DEFAULT_MIN_SCORE, SizeFrame
 
 # Most kept boxes score at most this. They skip the network, and rank below nearly all that do not.
-MAX_SKIPPED_SCORE, SKIPPED_SCORE_FACTOR = 0.01, 0.2
+MAX_SKIPPED_SCORE = 0.01
+SKIPPED_SCORE_FACTOR = 0.2
 # Under a recipe's `trust`, this keeps every box that the prior reports above `MAX_UNRAISED_SCORE`.
 MAX_PRIOR_RATIO = 32
 _NO_CLASS_TERMS = np.zeros((1, CLASS_TERM_COUNT), np.float32)
@@ -32,9 +34,10 @@ class Prior(NamedTuple):
     """A pretrained network. The defaults are those of prior 1, whose file lacks these values.
 
     Attributes:
+        weights: The flat vector of a `Network`.
         mean, deviation: These standardize each feature. The network ignores one whose deviation is infinite.
-        lift_slope: Where the network raises a score without adaptation, only a fraction of the rise applies: this
-            times the score. With None, all of it does.
+        lift_slope: Where the network raises a score without adaptation, only the fraction `lift_slope * score` of
+            the rise applies. With None, all of it does.
         conf: The threshold that suits its scores. Stored recipes rely on it for the boxes that they have not tuned.
     """
 
@@ -60,22 +63,30 @@ class Prior(NamedTuple):
 
     def fold(self, weights: np.ndarray) -> np.ndarray:
         """Return a copy of `weights` whose first layer standardizes its input."""
-        network = Network.from_vector(weights := weights.copy())
+        folded = weights.copy()
+        network = Network.from_vector(folded)
         network.first_weights[:] /= self.deviation[:, None]
         network.first_bias[:] -= self.mean.astype(np.float64) @ network.first_weights
-        return weights
+        return folded
 
 
 class Adaptation(NamedTuple):
-    """Weights that are fitted to labels, a class table of coefficients, and the range of scales that they saw."""
+    """The parameters that a study fits to labels.
+
+    Attributes:
+        weights: The flat vector of a `Network`.
+        class_terms: A class table of `CLASS_TERM_COUNT` coefficients.
+        scale_range: The range of `Features.scales` that the labels cover.
+    """
 
     weights: np.ndarray
     class_terms: np.ndarray
     scale_range: tuple[float, float]
 
 
-class Refiner(NamedTuple):
-    """All that the step needs. All weights are folded."""
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Refiner:
+    """The parameters of the `refine` step as arrays. The weights of both networks are folded."""
 
     prior: Prior
     adaptation: Adaptation | None
@@ -85,7 +96,7 @@ class Refiner(NamedTuple):
 
 
 class Changes(NamedTuple):
-    """Per box: its probability, the shifts of its edges, and its probability under the prior alone."""
+    """The refiner's output per box: its probability, the shifts of its edges, and its probability under the prior."""
 
     probabilities: Any
     shifts: Any
@@ -112,7 +123,8 @@ def predict_changes(prior: Prior, adaptation: Adaptation | None, features: Featu
     uncovered_scores = prior_scores.clip(min=features.retained_scores)  # a tuned threshold may be above the prior's
     coverage = compute_coverage(features.scales, adaptation.scale_range)
     scores = uncovered_scores + coverage * (scores - uncovered_scores)
-    return Changes(scores, prior_shifts + coverage[..., None] * (shifts - prior_shifts), prior_scores)
+    shifts = prior_shifts + coverage[..., None] * (shifts - prior_shifts)
+    return Changes(scores, shifts, prior_scores)
 
 
 def select_boxes(
@@ -123,7 +135,8 @@ def select_boxes(
     return selected, measure_features(selected, candidates, view_weights, size_frame)
 
 
-def _raise_floor(probabilities: Any) -> Any:
+def _convert_to_scores(probabilities: Any) -> Any:
+    """Map probabilities linearly onto the range from `DEFAULT_MIN_SCORE` to 1."""
     return DEFAULT_MIN_SCORE + (1 - DEFAULT_MIN_SCORE) * probabilities
 
 
@@ -133,11 +146,11 @@ def apply_changes(detections: Detections, selected: Detections, changes: Changes
     Every score stays above `DEFAULT_MIN_SCORE`, where mAP still counts the box.
     """
     refined = selected
-    scores = _raise_floor(changes.probabilities)
+    scores = _convert_to_scores(changes.probabilities)
     if moves_boxes and not selected.is_rotated:
         refined = refined.replace(boxes=shift_edges(selected.boxes, changes.shifts))
     if "prior_ratios" in selected.fields:
-        prior_scores = _raise_floor(changes.prior_probabilities)
+        prior_scores = _convert_to_scores(changes.prior_probabilities)
         scores = scores.clip(min=prior_scores / MAX_PRIOR_RATIO)
         refined = refined.replace(prior_ratios=prior_scores / scores)
     refined = replace_scores(refined, scores)
@@ -149,7 +162,7 @@ def apply_changes(detections: Detections, selected: Detections, changes: Changes
 
 
 def apply_refiner(detections: Detections, candidates: Candidates, refiner: Refiner) -> Detections:
-    """Run the `refine` step on a batch."""
+    """Return `detections` with the scores and edges that `refiner` predicts, sorted again."""
     selected, features = select_boxes(detections, candidates, refiner.view_weights, refiner.size_frame)
     changes = predict_changes(refiner.prior, refiner.adaptation, features, selected)
     return apply_changes(detections, selected, changes, moves_boxes=refiner.moves_boxes)

@@ -1,4 +1,7 @@
-"""Trust: from 0 to 1, how well the labels of a study cover a box. docs/reference/recipe.md has the formulas."""
+"""Trust: from 0 to 1, how well the labels of a study cover a box. docs/reference/recipe.md has the formulas.
+
+The formulas here run on both arrays and tensors, so they select values by multiplying with a mask.
+"""
 
 from typing import Any, NamedTuple
 
@@ -20,13 +23,14 @@ _MIN_TRUST = 1e-3
 
 
 class TrustTables(NamedTuple):
-    """A recipe's `trust`.
+    """A recipe's `trust` as arrays.
 
     Attributes:
         curves: `KNOT_COUNT` values for each of `AXES`.
         classes: A class table of trust.
         default_threshold: The threshold of a box without trust.
-        tuned_thresholds: The class table of those of a box with full trust; None while a study solves it.
+        tuned_thresholds: The class table of thresholds for a box with full trust; None while a study solves it.
+        size_frame: How the sizes of boxes are measured.
     """
 
     curves: np.ndarray
@@ -66,8 +70,9 @@ def discount_additions(detections: Detections, trust: Any, tables: TrustTables) 
 
 
 def _blend_scores(detections: Detections, trust: Any) -> Any:
-    """Return the score of the prior without `trust`, and the adapted score with full trust."""
-    scores, ratios = detections.scores, detections.prior_ratios
+    """Interpolate from the prior's score at a `trust` of 0 to the adapted score at a `trust` of 1."""
+    scores = detections.scores
+    ratios = detections.prior_ratios
     return scores * (ratios + trust * (1 - ratios)) * (scores > MAX_UNRAISED_SCORE)
 
 
@@ -79,7 +84,9 @@ def fade_scores(detections: Detections, trust: Any, tables: TrustTables) -> Any:
     box_thresholds = tables.default_threshold + trust * (thresholds - tables.default_threshold)
     margins = _blend_scores(detections, trust) - box_thresholds
     limits = (thresholds * (1 + margins / 2)).clip(max=1.0)
-    return scores + (limits - scores).clip(min=0.0) * (margins > 0) - (scores - limits).clip(min=0.0) * (margins <= 0)
+    increases = (limits - scores).clip(min=0.0) * (margins > 0)
+    decreases = (scores - limits).clip(min=0.0) * (margins <= 0)
+    return scores + increases - decreases
 
 
 def compute_decision_scores(detections: Detections, trust: np.ndarray, tables: TrustTables) -> np.ndarray:

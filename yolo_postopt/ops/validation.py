@@ -41,8 +41,10 @@ def convert_arrays(
     boxes: ArrayLike, scores: ArrayLike, classes: ArrayLike
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return float32 boxes and scores and int64 classes, after checking their shapes."""
-    boxes, scores = convert_array(boxes, _FLOAT32, "boxes"), convert_array(scores, _FLOAT32, "scores")
-    if (shape := boxes.shape) == (0,):
+    boxes = convert_array(boxes, _FLOAT32, "boxes")
+    scores = convert_array(scores, _FLOAT32, "scores")
+    shape = boxes.shape
+    if shape == (0,):
         boxes = boxes.reshape(0, 4)
     elif len(shape) != 2 or shape[1] not in (4, 5):
         raise PostoptError(f"boxes must have shape (N, 4) for xyxy or (N, 5) for xywhr, got {boxes.shape}")

@@ -38,7 +38,8 @@ class CompileContext:
     """What a step may depend on besides its own parameters.
 
     Attributes:
-        view_weights: `(view_count,)`, summing to 1.
+        class_map: The model's class names and ids.
+        view_weights: One weight per view, summing to 1.
         default_iou: Ultralytics' IoU threshold for NMS in the mode that is being compiled.
         size_frame: How the sizes of boxes are measured.
     """
@@ -104,7 +105,7 @@ class Step(StrictModel):
 
     @classmethod
     def get_fixed_parameters(cls, view_count: int) -> dict[str, Any]:
-        """Return the parameters of `search_spaces` that have only one useful value for this many sources."""
+        """Return the parameters of `search_spaces` that have only one useful value for this many views."""
         return {}
 
     @property
@@ -152,8 +153,10 @@ class Step(StrictModel):
 
     def compile(self, context: CompileContext) -> Any:
         """Return the plain data that `apply` needs. By default, that is the class table of `iou`."""
-        iou, default = self.iou, type(self).model_fields["iou"].default  # type: ignore[attr-defined]
-        return context.class_map.build_table(iou if isinstance(iou, dict) else {"default": iou}, default)
+        iou = self.iou  # type: ignore[attr-defined]
+        default = type(self).model_fields["iou"].default
+        iou_by_class = iou if isinstance(iou, dict) else {"default": iou}
+        return context.class_map.build_table(iou_by_class, default)
 
     def apply(self, detections: Detections, candidates: Candidates, compiled: Any) -> Detections:
         """Return the step's output for a batch, sorted by descending score. `compiled` is the result of `compile`."""
@@ -175,9 +178,10 @@ def _parse_step(entry: Any) -> Step:
     if not isinstance(entry, Mapping) or len(entry) != 1:
         raise PostoptError("a step is one name with its parameters, such as 'nms: {iou: 0.7}'")
     ((name, parameters),) = entry.items()
-    if normalize_name(name) not in STEP_TYPES:
+    step_type = STEP_TYPES.get(normalize_name(name))
+    if step_type is None:
         raise create_unknown_name_error("step", name, STEP_TYPES)
-    return STEP_TYPES[normalize_name(name)].model_validate(parameters or {})
+    return step_type.model_validate(parameters or {})
 
 
 def _serialize_step(step: Step) -> dict[str, Any]:

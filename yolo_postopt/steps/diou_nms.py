@@ -20,7 +20,9 @@ class DiouNms(Step):
     summary = "NMS that keeps an overlapping box if its center is far from that of the higher-scoring box."
     search_order = 30
     search_spaces: ClassVar = {"diou-nms": {"iou": Range(0.3, 0.9, 0.025, initial=0.75)}}
-    is_suppressor = is_pairwise = is_top_down = True
+    is_suppressor = True
+    is_pairwise = True
+    is_top_down = True
 
     iou: Iou = DEFAULT_IOU
     alpha: Annotated[float, Field(ge=0)] = 1.0

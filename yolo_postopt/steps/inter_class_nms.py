@@ -35,7 +35,8 @@ class InterClassNms(Step):
             "winner_floor": (LOW_CONFIDENCE_SCORE,),
         }
     }
-    is_pairwise = needs_multiple_classes = True
+    is_pairwise = True
+    needs_multiple_classes = True
 
     iou: Iou = DEFAULT_IOU
     groups: Annotated[tuple[ClassNames, ...], Field(max_length=100)] | None = None

@@ -30,8 +30,8 @@ from yolo_postopt.utils.validation import Name
 # Recipes refer to a prior by its number, so a released file never changes: a retrained prior gets the next number.
 PRIOR_DIRECTORY = Path(__file__).with_name("priors")
 LATEST_PRIOR = 2
-# That of the preset `auto`, on which stored recipes rely for their untuned classes. The network ranks duplicates
-# better than NMS does, so NMS removes only near-copies.
+# The IoU threshold of NMS in the preset `auto`, on which stored recipes rely for their untuned classes. The network
+# ranks duplicates better than NMS does, so NMS removes only near-copies.
 PRIOR_NMS_IOU = 0.95
 WEIGHT_TYPE = np.dtype("<f2")
 _ALL_SCALES = (-100.0, 100.0)
@@ -39,6 +39,7 @@ _ALL_SCALES = (-100.0, 100.0)
 
 @cache
 def load_prior(number: int) -> Prior:
+    """Return the pretrained network with this number, from the installed files."""
     path = PRIOR_DIRECTORY / f"{number}.npz"
     if not path.is_file():
         if number <= LATEST_PRIOR:
@@ -49,6 +50,7 @@ def load_prior(number: int) -> Prior:
 
 
 def encode_weights(weights: np.ndarray) -> str:
+    """Return `weights` as a recipe stores them: 16-bit floats in Base64."""
     return base64.b64encode(weights.astype(WEIGHT_TYPE).tobytes()).decode()
 
 
@@ -76,14 +78,15 @@ ClassTerms = Annotated[tuple[Coefficient, ...], Field(min_length=CLASS_TERM_COUN
 
 
 class Refine(Step):
-    """A pretrained network, or with `weights` its adaptation to labels."""
+    """Refinement of scores and edges by a pretrained network, or with `weights` by its adaptation to labels."""
 
     name = "refine"
     summary = "A small network gives each box a calibrated score and corrects its edges. Do not edit."
     search_order = 65
     search_spaces: ClassVar = {"refine": {"prior": (LATEST_PRIOR,)}}
     initial_values: ClassVar = {"nms.iou": PRIOR_NMS_IOU, "diou-nms.iou": 0.9, "wbf.iou": 0.85}
-    reads_candidates = is_pretrained = True
+    reads_candidates = True
+    is_pretrained = True
     fitted_fields = ("class_terms", "scale_range", "weights")
 
     prior: Annotated[int, Field(ge=1), AfterValidator(_validate_prior)] = 1
@@ -113,15 +116,24 @@ class Refine(Step):
         return MAX_SKIPPED_SCORE if min_output_score > max_skipped_output else 0.0
 
     def compile(self, context: CompileContext) -> Refiner:
-        prior, adaptation = load_prior(self.prior), None
-        if self.weights or self.needs_image_size:
-            adaptation = Adaptation(
-                prior.fold(pad_weights(_decode_weights(self.weights)) if self.weights else prior.weights),
-                context.class_map.build_table(self.class_terms, np.zeros(CLASS_TERM_COUNT)),
-                self.scale_range or _ALL_SCALES,
-            )
-        folded_prior = prior._replace(weights=prior.fold(prior.weights))
-        return Refiner(folded_prior, adaptation, context.view_weights, context.size_frame, self.move)
+        prior = load_prior(self.prior)
+        return Refiner(
+            prior=prior._replace(weights=prior.fold(prior.weights)),
+            adaptation=self._compile_adaptation(prior, context),
+            view_weights=context.view_weights,
+            size_frame=context.size_frame,
+            moves_boxes=self.move,
+        )
+
+    def _compile_adaptation(self, prior: Prior, context: CompileContext) -> Adaptation | None:
+        if not (self.weights or self.needs_image_size):
+            return None
+        weights = pad_weights(_decode_weights(self.weights)) if self.weights else prior.weights
+        return Adaptation(
+            weights=prior.fold(weights),
+            class_terms=context.class_map.build_table(self.class_terms, np.zeros(CLASS_TERM_COUNT)),
+            scale_range=self.scale_range or _ALL_SCALES,
+        )
 
     def apply(self, detections: Detections, candidates: Candidates, compiled: Refiner) -> Detections:
         return apply_refiner(detections, candidates, compiled)

@@ -33,7 +33,7 @@ class Rescore(Step):
     summary = "Replace each score with the fitted probability that the box is a true positive. Do not edit."
     search_order = 60
     search_spaces: ClassVar = {"rescore": {"max_lift": (10.0,)}}
-    is_default = False  # `refine` gains more, and nothing more with this before it
+    is_default = False  # `refine` gains more, and this step before it adds nothing
     reads_candidates = True
     fitted_fields = ("coefficients", "class_coefficients", "size_ranges")
 

@@ -22,7 +22,10 @@ class SoftNms(Step):
         "soft-nms": {"sigma": Range(0.05, 0.8, 0.05)},
         "soft-nms-linear": {"decay": ("linear",), "iou": Range(0.2, 0.8, 0.05)},
     }
-    is_suppressor = is_pairwise = is_top_down = is_sequential = True
+    is_suppressor = True
+    is_pairwise = True
+    is_top_down = True
+    is_sequential = True
 
     decay: Annotated[Literal["gaussian", "linear"], CaseInsensitive] = "gaussian"
     sigma: Positive = 0.5

@@ -13,7 +13,7 @@ from yolo_postopt.utils.validation import CaseInsensitive, Fraction
 
 
 class Vote(Step):
-    """Box voting. `score: source_mean` also lowers the score of a box that few sources detect."""
+    """Box voting. `score: source_mean` also lowers the score of a box that few views detect."""
 
     name = "vote"
     summary = "Move each box to the score-weighted mean of the candidates that overlap it by more than iou."
@@ -26,7 +26,9 @@ class Vote(Step):
         }
     }
     initial_values: ClassVar = {"nms.iou": 0.75}  # after a looser NMS, it would make the duplicates coincide
-    is_top_down = moves_boxes = reads_candidates = True
+    is_top_down = True
+    moves_boxes = True
+    reads_candidates = True
 
     iou: Iou = DEFAULT_IOU
     score: Annotated[Literal["keep", "source_mean"], CaseInsensitive] = "keep"
@@ -34,7 +36,7 @@ class Vote(Step):
 
     @classmethod
     def get_fixed_parameters(cls, view_count: int) -> dict[str, Any]:
-        # With several sources, low-confidence boxes must also lose score where few sources agree.
+        # With several views, low-confidence boxes must also lose score where few views agree.
         return {"score": "keep"} if view_count == 1 else {"floor": 0.0}
 
     def compile(self, context: CompileContext) -> tuple[np.ndarray, np.ndarray]:

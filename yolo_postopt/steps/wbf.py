@@ -20,7 +20,10 @@ class Wbf(Step):
     summary = "Merge the boxes of a class that overlap by more than iou into their weighted mean."
     search_order = 40
     search_spaces: ClassVar = {"wbf": {"iou": Range(0.4, 0.85, 0.025, initial=0.7)}}
-    is_suppressor = is_pairwise = is_sequential = moves_boxes = True
+    is_suppressor = True
+    is_pairwise = True
+    is_sequential = True
+    moves_boxes = True
 
     iou: Iou = DEFAULT_WBF_IOU
     floor: Fraction = 0.0

@@ -1,4 +1,7 @@
-"""Numba decorators: how kernels are compiled and cached."""
+"""Numba decorators: how kernels are compiled and cached.
+
+Numba compiles a function anew for each integer literal that it is called with, so kernels pass `np.int64(0)` for `0`.
+"""
 
 import operator
 import subprocess

@@ -12,15 +12,17 @@ from hypothesis import strategies as st
 from yolo_postopt import PostoptError, Recipe, ops
 from yolo_postopt.ops.boxes import FusedScore
 
-BOX, DISTANT_BOX = [0, 0, 100, 100], [300, 300, 400, 400]
+BOX = [0, 0, 100, 100]
+DISTANT_BOX = [300, 300, 400, 400]
 
 
 @pytest.mark.parametrize("name", IMPLEMENTATIONS)
 @pytest.mark.parametrize(("seed", "count"), [(0, 1), (1, 30), (2, 120), (3, 300)])
 def test_op_matches_reference_implementation(name, seed, count):
-    op, reference = IMPLEMENTATIONS[name]
+    op, naive_op = IMPLEMENTATIONS[name]
     inputs = create_clustered_boxes(seed, count)
-    result, (index, scores, boxes) = op(*inputs), reference(*inputs)
+    result = op(*inputs)
+    index, scores, boxes = naive_op(*inputs)
     assert result.index.tolist() == index
     np.testing.assert_allclose(result.scores, scores, rtol=1e-4)
     np.testing.assert_allclose(result.boxes, boxes, atol=1e-3)
@@ -41,15 +43,16 @@ def test_op_accepts_any_container_without_modifying_it(op, convert):
 @pytest.mark.parametrize("dtype", [np.float16, np.int16, np.uint16])
 def test_op_does_not_overflow_small_dtypes(op, dtype):
     boxes, scores, classes = create_clustered_boxes(1, is_integer=True)
-    assert (
-        op((boxes * 2).astype(dtype), scores, classes).index.tolist() == op(boxes * 2, scores, classes).index.tolist()
-    )
+    expected = op(boxes * 2, scores, classes)
+    actual = op((boxes * 2).astype(dtype), scores, classes)
+    assert actual.index.tolist() == expected.index.tolist()
 
 
 @parametrize_ops
 def test_op_returns_empty_arrays_for_empty_input(op):
     result = op([], [], [])
-    assert (result.boxes.shape, result.scores.shape, result.classes.shape, result.index.shape) == ((0, 4), *[(0,)] * 3)
+    assert result.boxes.shape == (0, 4)
+    assert result.scores.shape == result.classes.shape == result.index.shape == (0,)
 
 
 @parametrize_ops
@@ -115,7 +118,8 @@ def test_op_returns_valid_result_for_any_finite_input(width, data):
 
 def test_nms_requires_overlap_strictly_above_iou():
     boxes = [BOX, [0, 0, 100, 60]]
-    assert (len(ops.nms(boxes, [0.9, 0.8], iou=0.6)), len(ops.nms(boxes, [0.9, 0.8], iou=0.59))) == (2, 1)
+    assert len(ops.nms(boxes, [0.9, 0.8], iou=0.6)) == 2
+    assert len(ops.nms(boxes, [0.9, 0.8], iou=0.59)) == 1
 
 
 def test_nms_accepts_iou_per_class():
@@ -132,7 +136,8 @@ def test_nms_keeps_top_box_of_each_cluster(op):
 
 def test_inter_class_nms_demote_keeps_box_with_scaled_score():
     result = ops.inter_class_nms([BOX, BOX, [200, 0, 300, 100]], [0.9, 0.8, 0.5], [0, 1, 1], demote=0.5)
-    assert (result.index.tolist(), result.scores.tolist()) == ([0, 2, 1], pytest.approx([0.9, 0.5, 0.4]))
+    assert result.index.tolist() == [0, 2, 1]
+    assert result.scores.tolist() == pytest.approx([0.9, 0.5, 0.4])
 
 
 def test_inter_class_nms_ignores_priority_below_priority_floor():
@@ -150,7 +155,7 @@ def test_soft_nms_drops_top_box_below_floor(decay):
     assert (result.boxes.shape, result.scores.shape) == ((0, 4), (0,))
 
 
-# Weights 2 and 1; the first source has scores 0.9 and 0.7, the second 0.8.
+# Weights 2 and 1; the first view has scores 0.9 and 0.7, the second 0.8.
 FUSED_SCORES = {
     "source_mean": (2 * 0.9 + 0.8) / 3,
     "weighted": (2 * 0.9**2 + 2 * 0.7**2 + 0.8**2) / (2 * 0.9 + 2 * 0.7 + 0.8),
@@ -162,15 +167,16 @@ FUSED_SCORES = {
 
 
 @pytest.mark.parametrize("score", get_args(FusedScore))
-def test_wbf_score_counts_two_boxes_of_one_source(score):
+def test_wbf_score_counts_two_boxes_of_one_view(score):
     result = ops.wbf([[BOX, BOX], [BOX]], [[0.9, 0.7], [0.8]], [[0, 0], [0]], weights=[2, 1], score=score)
     assert len(result) == 1
     assert result.scores[0] == pytest.approx(FUSED_SCORES[score])
 
 
-def test_wbf_source_mean_counts_source_without_box_as_zero():
+def test_wbf_source_mean_counts_view_without_box_as_zero():
     result = ops.wbf([[], [BOX], [BOX]], [[], [0.6], [0.9]], [[], [0], [0]], weights=[1, 2, 1])
-    assert (result.scores.tolist(), result.index.tolist()) == ([pytest.approx((1.2 + 0.9) / 4)], [0])
+    assert result.scores.tolist() == [pytest.approx((1.2 + 0.9) / 4)]
+    assert result.index.tolist() == [0]
 
 
 @pytest.mark.parametrize("equivalent_box", [[50, 50, 80, 20, 0.1 + np.pi], [50, 50, 20, 80, 0.1 + np.pi / 2]])

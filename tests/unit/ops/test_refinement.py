@@ -1,4 +1,4 @@
-"""The neighborhoods, features and network of `refine`. test_torch.py holds the other back end to these."""
+"""The neighborhoods, features and network of `refine`. test_torch.py compares the torch back end with these."""
 
 import numpy as np
 import pytest
@@ -18,7 +18,8 @@ VIEW_WEIGHTS = np.array([0.7, 0.3])
 
 def create_two_views(seed):
     candidates = create_candidates(seed)
-    candidates.detections.view_index[::3], candidates.view_count = 1, 2
+    candidates.detections.view_index[::3] = 1
+    candidates.view_count = 2
     return candidates
 
 
@@ -26,7 +27,8 @@ def create_two_views(seed):
 @pytest.mark.parametrize("seed", range(3))
 def test_measure_neighborhood_matches_reference_implementation(seed, steps):
     candidates = create_two_views(seed)
-    raw, kept = candidates.detections, run_recipe(Recipe(steps=steps), create_candidates(seed))
+    raw = candidates.detections
+    kept = run_recipe(Recipe(steps=steps), create_candidates(seed))
     expected = naive.measure_neighborhoods(kept, raw, VIEW_WEIGHTS)
     measure_neighborhoods(kept, candidates, VIEW_WEIGHTS[::-1], IMAGE_FRAME)  # must not stay in the cache
     table = measure_neighborhoods(kept, candidates, VIEW_WEIGHTS, SizeFrame(320, 320, 320))
@@ -50,12 +52,14 @@ def test_run_network_matches_torch_layers():
     candidates = create_candidates(0)
     features = select_boxes(candidates.detections, candidates, np.ones(1), IMAGE_FRAME)[1]
     vector = np.random.default_rng(0).normal(0, 0.2, WEIGHT_COUNT).astype("f")
-    network, class_terms = Network.from_vector(vector), np.random.default_rng(1).normal(0, 0.2, (2, 10)).astype("f")
+    network = Network.from_vector(vector)
+    class_terms = np.random.default_rng(1).normal(0, 0.2, (2, 10)).astype("f")
     outputs = torch.from_numpy(features.inputs)
     for index in (0, 2, 4):
         weights, bias = map(torch.from_numpy, network[index : index + 2])
         outputs = torch.nn.functional.linear(outputs.relu() if index else outputs, weights.T, bias)
-    outputs, classes = outputs.numpy(), np.arange(len(outputs)) % 3
+    outputs = outputs.numpy()
+    classes = np.arange(len(outputs)) % 3
     probabilities, shifts = run_network(*features[:4], classes, vector, class_terms)
     terms = class_terms[classes.clip(max=1)]
     logits = features.logits + outputs[:, 0] + (terms[:, :6] * features.terms).sum(axis=1)

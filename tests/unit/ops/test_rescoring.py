@@ -5,7 +5,8 @@ from helpers import naive
 from helpers.plans import create_candidates, run_recipe
 
 from yolo_postopt import Recipe
-from yolo_postopt.ops.numba.rescoring import FEATURES, compute_features
+from yolo_postopt.ops.numba.rescoring import compute_features
+from yolo_postopt.ops.rescoring import FEATURES
 
 
 def test_compute_features_matches_reference_implementation():

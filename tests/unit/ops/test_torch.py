@@ -77,18 +77,22 @@ def create_plan(name):
 
 
 def create_candidates(counts, task="detect"):
-    """Images with these numbers of boxes, from three sources."""
-    rng, images = np.random.default_rng(0), []
+    """Images with these numbers of boxes, from three views."""
+    rng = np.random.default_rng(0)
+    images = []
     for seed, count in enumerate(counts):
         boxes, scores, classes = create_clustered_boxes(seed, count)
         if task == "obb":  # with some boxes in their other form, a quarter turn away
-            sides, angles = boxes[:, 2:] - boxes[:, :2], rng.normal(0.4, 0.5, (count, 1))
+            sides = boxes[:, 2:] - boxes[:, :2]
+            angles = rng.normal(0.4, 0.5, (count, 1))
             is_turned = rng.random((count, 1)) < 0.3
-            forms = np.where(is_turned, sides[:, ::-1], sides), angles + is_turned * np.pi / 2
-            boxes = np.hstack([boxes[:, :2], *forms])
+            sides = np.where(is_turned, sides[:, ::-1], sides)
+            angles = np.where(is_turned, angles + np.pi / 2, angles)
+            boxes = np.hstack([boxes[:, :2], sides, angles])
         images.append(validate_detections(boxes, scores, classes))
     candidates = Candidates.from_detections(Detections.concatenate(images), np.full((len(counts), 2), 640, np.float32))
-    count, candidates.view_count = sum(counts), 3
+    count = sum(counts)
+    candidates.view_count = 3
     candidates.detections = candidates.detections.replace(
         view_index=rng.integers(0, 3, count), is_top_class=rng.random(count) < 0.8, row=np.arange(count)
     )
@@ -118,7 +122,8 @@ def test_recipes_cover_every_step():
 @pytest.mark.parametrize("task", ["detect", "obb", "pose"])
 @pytest.mark.parametrize("name", RECIPES)
 def test_plan_matches_numba(name, task):
-    plan, candidates = create_plan(name), create_candidates([400, 0, 1, 90], task)
+    plan = create_plan(name)
+    candidates = create_candidates([400, 0, 1, 90], task)
     can_be_static = not any(item.step.is_sequential for item in plan.steps)
     for is_static in {False, can_be_static}:
         actual = from_padded(run_padded(plan, to_padded(candidates.detections, is_static)))
@@ -128,7 +133,8 @@ def test_plan_matches_numba(name, task):
 class PlanModule(torch.nn.Module):
     def __init__(self, plan, input_names):
         super().__init__()
-        self.plan, self.input_names = plan, input_names
+        self.plan = plan
+        self.input_names = input_names
 
     def forward(self, *fields):
         result = run_padded(self.plan, PaddedDetections(False, **dict(zip(self.input_names, fields, strict=True))))
@@ -140,24 +146,32 @@ class PlanModule(torch.nn.Module):
 def test_onnx_graph_is_not_specialized_to_its_example(name):
     import onnxruntime
 
-    plan, example, buffer = create_plan(name), to_padded(create_candidates([0]).detections).fields, io.BytesIO()
+    plan = create_plan(name)
+    example = to_padded(create_candidates([0]).detections).fields
+    buffer = io.BytesIO()
     torch.onnx.export(
-        PlanModule(plan, list(example)), tuple(example.values()), buffer, dynamo=False, opset_version=13,
-        input_names=list(example), dynamic_axes={name: {0: "batch", 1: "rows"} for name in example},
-    )  # fmt: skip
-    session, candidates = onnxruntime.InferenceSession(buffer.getvalue()), create_candidates([30, 400, 0])
+        PlanModule(plan, list(example)),
+        tuple(example.values()),
+        buffer,
+        dynamo=False,
+        opset_version=13,
+        input_names=list(example),
+        dynamic_axes={name: {0: "batch", 1: "rows"} for name in example},
+    )
+    session = onnxruntime.InferenceSession(buffer.getvalue())
+    candidates = create_candidates([30, 400, 0])
     fields = to_padded(candidates.detections).fields
     outputs = session.run(None, {entry.name: fields[entry.name].numpy() for entry in session.get_inputs()})
-    padded = PaddedDetections(
-        False, **dict(zip(("boxes", "scores", "classes", "row"), map(torch.tensor, outputs), strict=True))
-    )
+    boxes, scores, classes, rows = map(torch.tensor, outputs)
+    padded = PaddedDetections(is_static=False, boxes=boxes, scores=scores, classes=classes, row=rows)
     assert_same_detections(from_padded(padded), run_plan(plan, candidates))
 
 
 @pytest.mark.parametrize("count", [STATIC_ROUND_COUNT, 300])
 def test_nms_resolves_chain_of_overlaps(count):
     boxes = np.array([0, 0, 10, 10]) + np.outer(np.arange(count), [2, 0, 2, 0])  # only neighbors overlap by over 0.5
-    detections, step = validate_detections(boxes, np.linspace(0.9, 0.1, count), None), Recipe.load("nms").steps[0]
+    detections = validate_detections(boxes, np.linspace(0.9, 0.1, count), None)
+    step = Recipe.load("nms").steps[0]
 
     def list_kept(is_static):
         padded = to_padded(detections, is_static)

@@ -51,10 +51,10 @@ def test_auto_reports_one_box_per_object_and_moves_it_toward_its_candidates():
     boxes, scores = create_object()
     result = AUTO.apply(boxes, scores)
     assert len(result) == 1
-    assert (
-        np.abs(result.boxes[0] - [100, 100, 200, 200]).sum()
-        < np.abs(boxes[result.index[0]] - [100, 100, 200, 200]).sum()
-    )
+    true_box = [100, 100, 200, 200]
+    refined_error = np.abs(result.boxes[0] - true_box).sum()
+    original_error = np.abs(boxes[result.index[0]] - true_box).sum()
+    assert refined_error < original_error
 
 
 @pytest.mark.parametrize("score", [0.3, 0.8, 0.999, 1.0])
@@ -64,7 +64,7 @@ def test_auto_reports_one_of_two_overlapping_boxes_of_any_score(iou, score):
     assert len(AUTO.apply([[0, 0, 100, 100], [shift, 0, 100 + shift, 100]], [score, score])) == 1
 
 
-def test_latest_prior_does_not_lift_a_lone_weak_box_over_its_threshold():
+def test_latest_prior_does_not_lift_isolated_low_score_box_over_its_threshold():
     boxes, scores = create_object()
     assert len(AUTO.replace(image_conf=None).apply(boxes, scores / 4)) == 0
     assert len(Recipe(steps=[AUTO.steps[0], Refine(prior=1)], conf=0.3).apply(boxes, scores / 4)) == 1
@@ -89,10 +89,8 @@ def test_predict_equals_val_above_threshold(conf):
     candidates = create_candidates(1)
     candidates.detections.scores **= 2  # so that some boxes skip the network
     recipe = AUTO.replace(conf=conf)
-    expected, actual = (
-        run_recipe(recipe, candidates).filter_by_score(conf),
-        run_recipe(recipe, candidates, Mode.PREDICT),
-    )
+    expected = run_recipe(recipe, candidates).filter_by_score(conf)
+    actual = run_recipe(recipe, candidates, Mode.PREDICT)
     assert actual.index.tolist() == expected.index.tolist() != []
     np.testing.assert_allclose(actual.scores, expected.scores, atol=1e-6)
 
@@ -144,7 +142,8 @@ def test_agnostic_keeps_one_box_of_two_classes():
 
 
 def test_trace_attributes_scores_of_untuned_class_to_refine():
-    candidates, names = create_candidates(0), ("a", "b", "c")
+    candidates = create_candidates(0)
+    names = ("a", "b", "c")
     plan = compile_plan(AUTO.replace(untuned_classes=["a"]), names, Mode.INSPECT)
     stages = {stage.name: stage.detections for stage in Trace(plan, candidates, names).stages}
     is_changed = {name: item.scores != candidates.detections.scores[item.trace_id] for name, item in stages.items()}

@@ -10,7 +10,8 @@ from yolo_postopt import Recipe
 def test_vote_matches_reference_implementation():
     inputs = create_clustered_boxes(9)
     result = Recipe(steps=[{"nms": {"iou": 0.5}}, {"vote": {"iou": 0.6}}], conf=0.001).apply(*inputs)
-    np.testing.assert_allclose(result.boxes, naive.vote_boxes(naive.nms(*inputs, iou=0.5)[0], *inputs, 0.6), atol=1e-3)
+    kept_rows, _, _ = naive.nms(*inputs, iou=0.5)
+    np.testing.assert_allclose(result.boxes, naive.vote_boxes(kept_rows, *inputs, iou=0.6), atol=1e-3)
 
 
 def test_vote_does_not_move_boxes_below_floor():

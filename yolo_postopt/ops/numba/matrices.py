@@ -27,15 +27,17 @@ def multiply_row(typing_context: Any, out: Any, factors: Any, matrix: Any, width
             for array_type, array in zip(signature.args[:3], arguments, strict=False)
         )
         column_count = width.literal_value
-        row_type, index_type = ir.VectorType(ir.FloatType(), column_count), ir.IntType(32)
-        total, first_lanes = row_type(None), ir.VectorType(index_type, column_count)(None)
-        sums = cgutils.alloca_once_value(builder, total)
+        row_type = ir.VectorType(ir.FloatType(), column_count)
+        index_type = ir.IntType(32)
+        zeros = row_type(None)
+        broadcast_mask = ir.VectorType(index_type, column_count)(None)  # selects lane 0 for every lane
+        sums = cgutils.alloca_once_value(builder, zeros)
         with cgutils.for_range(builder, builder.extract_value(left.shape, 0)) as loop:
             factor = builder.load(cgutils.get_item_pointer(context, builder, factors, left, [loop.index]))
-            vector = builder.insert_element(total, factor, index_type(0))
+            vector = builder.insert_element(zeros, factor, index_type(0))
             address = builder.gep(right.data, [builder.mul(loop.index, loop.index.type(column_count))])
             row = builder.load(builder.bitcast(address, row_type.as_pointer()), align=4)
-            product = builder.fmul(builder.shuffle_vector(vector, vector, first_lanes), row, flags=["contract"])
+            product = builder.fmul(builder.shuffle_vector(vector, vector, broadcast_mask), row, flags=["contract"])
             builder.store(builder.fadd(builder.load(sums), product, flags=["contract"]), sums)
         builder.store(builder.load(sums), builder.bitcast(target.data, row_type.as_pointer()), align=4)
 

@@ -54,7 +54,7 @@ def _add_shifts(boxes: np.ndarray, shifts: np.ndarray) -> np.ndarray:
 
 @helper
 def _apply_layer(inputs: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
-    """`weights` begins with the layer's matrix, and its bias follows."""
+    """Write a layer's output to `out`, with ReLU for a hidden layer. `weights` begins with its matrix and its bias."""
     bias_start = inputs.shape[1] * out.shape[1]
     for row in range(len(inputs)):
         if out.shape[1] == WIDTH:
@@ -77,21 +77,26 @@ def run_layers(
     weights: np.ndarray,
     class_terms: np.ndarray,
 ) -> tuple[np.ndarray, ...]:
-    """Return the results of `run_network`, the logits before calibration, and the output of each hidden layer."""
+    """Return the probabilities, the shifts, the logits before calibration, and the output of each hidden layer."""
     count = len(inputs)
-    first, second = np.empty((count, WIDTH), np.float32), np.empty((count, WIDTH), np.float32)
-    outputs, shifts = np.empty((count, OUTPUT_COUNT), np.float32), np.empty((count, 4), np.float32)
-    new_logits, probabilities = np.empty(count, np.float32), np.empty(count, np.float32)
+    first = np.empty((count, WIDTH), np.float32)
+    second = np.empty((count, WIDTH), np.float32)
+    outputs = np.empty((count, OUTPUT_COUNT), np.float32)
+    shifts = np.empty((count, 4), np.float32)
+    new_logits = np.empty(count, np.float32)
+    probabilities = np.empty(count, np.float32)
     _apply_layer(inputs, weights, first)
     _apply_layer(first, weights[LAYER_STARTS[1] :], second)
     _apply_layer(second, weights[LAYER_STARTS[2] :], outputs)
     for row in range(count):
-        logit, class_row = logits[row] + outputs[row, 0], min2(classes[row], len(class_terms) - 1)
+        logit = logits[row] + outputs[row, 0]
+        class_row = min2(classes[row], len(class_terms) - 1)
         for column in range(TERM_COUNT):
             logit += class_terms[class_row, column] * terms[row, column]
         calibrated = weights[CALIBRATION_START] + weights[CALIBRATION_START + 1] * logit
         odds = math.exp(max2(min2(calibrated, np.float32(MAX_LOGIT)), np.float32(-MAX_LOGIT)))
-        new_logits[row], probabilities[row] = logit, odds / (1 + odds)
+        new_logits[row] = logit
+        probabilities[row] = odds / (1 + odds)
         for edge in range(4):
             shift = outputs[row, 1] * offsets[row, edge] + outputs[row, 2] * offsets[row, 4 + edge]
             shifts[row, edge] = shift + EDGE_UNIT * (outputs[row, 3 + edge] + class_terms[class_row, TERM_COUNT + edge])

@@ -22,29 +22,38 @@ MAX_CLASS_COUNT = 1 << 24
 # An `overlap_type` is a sum of these flags; 0 is the IoU of axis-aligned boxes.
 OVER_SMALLER, ROTATED = 1, 2
 
-_MAX_COORDINATE, _KEYS_PER_PIXEL, _KEYS_PER_CLASS = float(1 << 24), float(1 << 12), 1 << 38
-_ZERO, _MIN_AREA = np.float32(0), np.float32(1e-30)
+_MAX_COORDINATE = float(1 << 24)
+_KEYS_PER_PIXEL = float(1 << 12)
+_KEYS_PER_CLASS = 1 << 38
+_ZERO = np.float32(0)
+_MIN_AREA = np.float32(1e-30)
 _EPSILON = 1e-7  # as in Ultralytics' ProbIoU
 # ProbIoU never reaches zero, but is below 0.001 for boxes this many standard deviations apart.
 _MAX_DEVIATIONS = 5.0
 _MAX_COARSE_COUNT = 8_192  # boxes in an image, above which finer bins are worth a further pass of the sort
-_index_caches: tuple[WeakKeyDictionary, WeakKeyDictionary] = WeakKeyDictionary(), WeakKeyDictionary()
+_index_caches: dict[bool, WeakKeyDictionary] = {False: WeakKeyDictionary(), True: WeakKeyDictionary()}  # by `agnostic`
 
 
 def get_overlap_type(detections: Detections, overlap: str = "iou") -> int:
-    return ROTATED * detections.is_rotated + OVER_SMALLER * (overlap == "ios")
+    overlap_type = OVER_SMALLER if overlap == "ios" else 0
+    return overlap_type | ROTATED if detections.is_rotated else overlap_type
 
 
 @inline_helper
 def compute_geometry(boxes: np.ndarray, row: int) -> Geometry:
-    a, b, c, d = boxes[row, 0], boxes[row, 1], boxes[row, 2], boxes[row, 3]
     if boxes.shape[1] == 4:
-        return a, b, c, d, (c - a) * (d - b)
-    width_variance, height_variance = (c * c / 12, d * d / 12) if c > 0 and d > 0 else (0.0, 0.0)
+        x1, y1, x2, y2 = boxes[row, 0], boxes[row, 1], boxes[row, 2], boxes[row, 3]
+        return x1, y1, x2, y2, (x2 - x1) * (y2 - y1)
+    x, y, width, height = boxes[row, 0], boxes[row, 1], boxes[row, 2], boxes[row, 3]
+    width_variance = height_variance = 0.0
+    if width > 0 and height > 0:
+        width_variance = width * width / 12
+        height_variance = height * height / 12
     cos, sin = math.cos(boxes[row, 4]), math.sin(boxes[row, 4])
     xx = width_variance * cos * cos + height_variance * sin * sin
     yy = width_variance * sin * sin + height_variance * cos * cos
-    return a, b, np.float32(xx), np.float32(yy), np.float32((width_variance - height_variance) * cos * sin)
+    xy = (width_variance - height_variance) * cos * sin
+    return x, y, np.float32(xx), np.float32(yy), np.float32(xy)
 
 
 @helper
@@ -55,12 +64,13 @@ def store_geometry(geometry: Geometry, table: np.ndarray, index: int) -> None:
 @helper
 def compute_bounding_box(boxes: np.ndarray, row: int) -> tuple[float, float, float, float]:
     """Return the axis-aligned `xyxy` box around a box of either type."""
-    a, b, c, d = float(boxes[row, 0]), float(boxes[row, 1]), float(boxes[row, 2]), float(boxes[row, 3])
     if boxes.shape[1] == 4:
-        return a, b, c, d
+        return float(boxes[row, 0]), float(boxes[row, 1]), float(boxes[row, 2]), float(boxes[row, 3])
+    x, y, width, height = float(boxes[row, 0]), float(boxes[row, 1]), float(boxes[row, 2]), float(boxes[row, 3])
     cos, sin = abs(math.cos(boxes[row, 4])), abs(math.sin(boxes[row, 4]))
-    half_width, half_height = (c * cos + d * sin) / 2, (c * sin + d * cos) / 2
-    return a - half_width, b - half_height, a + half_width, b + half_height
+    half_width = (width * cos + height * sin) / 2
+    half_height = (width * sin + height * cos) / 2
+    return x - half_width, y - half_height, x + half_width, y + half_height
 
 
 @helper
@@ -100,7 +110,8 @@ def compute_overlaps(
     for index in range(np.uint64(start), np.uint64(stop)):  # unsigned, or the loop is not vectorized
         width = max2(min2(x2, others[2, index]) - max2(x1, others[0, index]), _ZERO)
         height = max2(min2(y2, others[3, index]) - max2(y1, others[1, index]), _ZERO)
-        intersection, other_area = width * height, others[4, index]
+        intersection = width * height
+        other_area = others[4, index]
         denominator = min2(area, other_area) if overlap_type & OVER_SMALLER else area + other_area - intersection
         out[index] = intersection / max2(denominator, _MIN_AREA)
 
@@ -120,14 +131,22 @@ def _compute_key_range(geometry: Geometry, is_rotated: bool, class_id: int) -> t
 
 @kernel
 def build_index(boxes: np.ndarray, classes: np.ndarray, offsets: np.ndarray) -> SpatialIndex:
+    """Return the spatial index of a batch, in which `find_search_range` finds the boxes that a box can overlap."""
     count = len(boxes)
-    geometries, keys, rows = np.empty((5, count), np.float32), np.empty((3, count), np.int64), np.empty(count, np.int64)
-    bins, buffer, counts = np.empty(count, np.uint32), np.empty(count, np.int64), np.empty(BUCKET_COUNT, np.int64)
+    geometries = np.empty((5, count), np.float32)
+    keys = np.empty((3, count), np.int64)
+    rows = np.empty(count, np.int64)
+    bins = np.empty(count, np.uint32)
+    buffer = np.empty(count, np.int64)
+    counts = np.empty(BUCKET_COUNT, np.int64)
     for image in range(len(offsets) - 1):
         start, stop = offsets[image], offsets[image + 1]
-        min_x, max_x, max_class = np.inf, -np.inf, 0
+        min_x = np.inf
+        max_x = -np.inf
+        max_class = 0
         for row in range(start, stop):
-            min_x, max_x = min2(min_x, boxes[row, 0]), max2(max_x, boxes[row, 0])
+            min_x = min2(min_x, boxes[row, 0])
+            max_x = max2(max_x, boxes[row, 0])
             max_class = max2(max_class, classes[row])
         bin_bits = 16 if stop - start > _MAX_COARSE_COUNT and max_class < 1 << 16 else 8  # the class has the other bits
         last_bin = (1 << bin_bits) - 1
@@ -138,7 +157,9 @@ def build_index(boxes: np.ndarray, classes: np.ndarray, offsets: np.ndarray) -> 
         sort_rows(bins, rows[start:stop], buffer[: stop - start], counts)
         # The bins sort only coarsely, so running extrema make the keys monotonic: the suffix minimum of the left
         # edges, the prefix maximum of the right edges, and the prefix maximum of the left edges.
-        max_right, max_left, min_left = -_KEYS_PER_CLASS, -_KEYS_PER_CLASS, MAX_CLASS_COUNT * _KEYS_PER_CLASS
+        max_right = -_KEYS_PER_CLASS
+        max_left = -_KEYS_PER_CLASS
+        min_left = MAX_CLASS_COUNT * _KEYS_PER_CLASS
         for sorted_index in range(start, stop):
             geometry = compute_geometry(boxes, rows[sorted_index])
             store_geometry(geometry, geometries, sorted_index)
@@ -158,9 +179,13 @@ def build_spatial_index(detections: Detections, agnostic: bool = False) -> tuple
 
 
 def get_spatial_index(detections: Detections, agnostic: bool = False) -> tuple[np.ndarray, SpatialIndex]:
-    """`build_spatial_index`, cached for the lifetime of `detections`, so that the trials of a study share it."""
+    """Return the class ids to search by and the spatial index, cached for the lifetime of `detections`.
+
+    The trials of a study therefore share them.
+    """
     cache = _index_caches[agnostic]
-    if (result := cache.get(detections)) is None:
+    result = cache.get(detections)
+    if result is None:
         result = cache[detections] = build_spatial_index(detections, agnostic)
     return result
 
@@ -179,14 +204,16 @@ def find_search_range(
         geometry = np.float32(x1 - slack / min_overlap), y1, np.float32(x1 + slack), y2, area
         key_row = np.uint64(2)
     left, right = _compute_key_range(geometry, overlap_type & ROTATED != 0, class_id)
-    low, high, size = start, start, stop - start
+    low = high = start
+    size = stop - start
     while size > 1:  # two binary searches at once
         half = size >> 1
-        low += half * (keys[key_row, np.uint64(low + half)] < left)
-        high += half * (keys[0, np.uint64(high + half)] <= right)
+        low += half if keys[key_row, np.uint64(low + half)] < left else 0
+        high += half if keys[0, np.uint64(high + half)] <= right else 0
         size -= half
     low += keys[key_row, low] < left
-    return low, max2(low, high + (keys[0, high] <= right))
+    high += keys[0, high] <= right
+    return low, max2(low, high)
 
 
 @inline_helper
@@ -205,18 +232,19 @@ def find_neighbors(
 
     Their sorted indices are written to the front of `neighbors`, and their overlaps to `overlaps[sorted_index]`.
     """
-    low, high = find_search_range(geometry, class_id, spatial_index[1], start, stop, overlap_type, min_overlap)
-    compute_overlaps(geometry, spatial_index[0], low, high, overlap_type, overlaps)
+    geometries, keys, _ = spatial_index
+    low, high = find_search_range(geometry, class_id, keys, start, stop, overlap_type, min_overlap)
+    compute_overlaps(geometry, geometries, low, high, overlap_type, overlaps)
     count = 0
-    for first in range(
-        low, high, 32
-    ):  # a mask of 32 comparisons is vectorized, which leaves one iteration per neighbor
+    # A mask of 32 comparisons is vectorized, which leaves one iteration per neighbor.
+    for first in range(low, high, 32):
         mask = np.uint32(0)
         for bit in range(np.uint64(min2(32, high - first))):
             mask = np.uint32(mask | np.uint32(overlaps[np.uint64(first) + bit] > min_overlap) << np.uint32(bit))
         while mask:
             neighbors[np.uint64(count)] = first + trailing_zeros(mask)
-            count, mask = count + 1, np.uint32(mask & np.uint32(mask - 1))
+            count += 1
+            mask = np.uint32(mask & np.uint32(mask - 1))
     return count
 
 

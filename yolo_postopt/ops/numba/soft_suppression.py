@@ -21,7 +21,8 @@ from yolo_postopt.utils.jit import helper, kernel, max2, min2
 
 _BLOCK_SIZE = 32
 _MAX_ROW = (1 << 32) - 1
-_ONE, _REMOVED = np.float32(1), np.float32(-1)
+_ONE = np.float32(1)
+_REMOVED = np.float32(-1)
 _EXP_SERIES = tuple(np.float32((-math.log(2)) ** power / math.factorial(power)) for power in range(7))
 
 
@@ -42,9 +43,16 @@ def _apply_soft_nms(
 ) -> Detections:
     classes, spatial_index = get_spatial_index(detections, agnostic)
     rows, scores, offsets = suppress_softly(
-        detections.boxes, detections.scores, classes, detections.offsets, spatial_index, iou_thresholds,
-        get_overlap_type(detections), compute_decay_rate(decay, sigma), min_score,
-    )  # fmt: skip
+        detections.boxes,
+        detections.scores,
+        classes,
+        detections.offsets,
+        spatial_index,
+        iou_thresholds,
+        get_overlap_type(detections),
+        compute_decay_rate(decay, sigma),
+        min_score,
+    )
     order = argsort_descending(scores, offsets)
     result = detections.take(rows[order], offsets)
     result.scores = scores[order]
@@ -95,21 +103,35 @@ def suppress_softly(
     decay_rate: float,
     min_score: float,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    count, (geometries, keys, rows) = len(boxes), spatial_index
-    pending_scores, final_scores = np.empty(count, np.float32), np.empty(count, np.float32)
-    ious, sorted_indices = np.empty(count, np.float32), np.empty(count, np.int64)
+    """Run Soft-NMS. Return the remaining rows in ascending order, their decayed scores, and their offsets.
+
+    Each class is processed as a span `first:last` of the spatial index. The maximum pending score of each block of
+    `_BLOCK_SIZE` boxes is cached, so that selecting the next box rescans only the blocks that changed.
+    """
+    count = len(boxes)
+    geometries, keys, rows = spatial_index
+    pending_scores = np.empty(count, np.float32)
+    final_scores = np.empty(count, np.float32)
+    ious = np.empty(count, np.float32)
+    sorted_indices = np.empty(count, np.int64)
     block_maxima = np.empty(count // _BLOCK_SIZE + 1, np.int64)
-    score_bits, min_score32 = pending_scores.view(np.int32), np.float32(min_score)
+    score_bits = pending_scores.view(np.int32)
+    min_score32 = np.float32(min_score)
     for sorted_index in range(count):
         row = rows[sorted_index]
-        sorted_indices[row], final_scores[sorted_index] = sorted_index, _REMOVED
+        sorted_indices[row] = sorted_index
+        final_scores[sorted_index] = _REMOVED
         pending_scores[sorted_index] = scores[row] if scores[row] >= min_score32 else _REMOVED
-    kept_rows, kept_offsets = np.empty(count, np.int64), np.empty(len(offsets), np.int64)
-    kept_offsets[0] = kept_count = 0
+    kept_rows = np.empty(count, np.int64)
+    kept_offsets = np.empty(len(offsets), np.int64)
+    kept_offsets[0] = 0
+    kept_count = 0
     for image in range(len(offsets) - 1):
-        last, stop = offsets[image], offsets[image + 1]
+        last = offsets[image]
+        stop = offsets[image + 1]
         while last < stop:
-            first, class_id = last, classes[rows[last]]
+            first = last
+            class_id = classes[rows[last]]
             while last < stop and classes[rows[last]] == class_id:
                 last += 1
             threshold = get_class_value(iou_thresholds, class_id)
@@ -122,8 +144,10 @@ def suppress_softly(
                 if maximum < 0:
                     break
                 row = _MAX_ROW - (maximum & _MAX_ROW)
-                sorted_index, geometry = sorted_indices[row], compute_geometry(boxes, row)
-                final_scores[row], pending_scores[sorted_index] = pending_scores[sorted_index], _REMOVED
+                sorted_index = sorted_indices[row]
+                geometry = compute_geometry(boxes, row)
+                final_scores[row] = pending_scores[sorted_index]
+                pending_scores[sorted_index] = _REMOVED
                 low, high = first, last
                 if last - first > _BLOCK_SIZE:
                     low, high = find_search_range(geometry, class_id, keys, first, last, overlap_type, min_iou)
@@ -133,7 +157,8 @@ def suppress_softly(
                 _update_block_maxima(block_maxima, score_bits, rows, first, last, low, high)
         for row in range(offsets[image], stop):
             if final_scores[row] >= 0:
-                kept_rows[kept_count], final_scores[kept_count] = row, final_scores[row]
+                kept_rows[kept_count] = row
+                final_scores[kept_count] = final_scores[row]
                 kept_count += 1
         kept_offsets[image + 1] = kept_count
     return kept_rows[:kept_count], final_scores[:kept_count], kept_offsets

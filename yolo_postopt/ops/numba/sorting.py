@@ -1,4 +1,4 @@
-"""Stable radix sort."""
+"""A stable radix sort, and the operations that order boxes by score."""
 
 import numpy as np
 
@@ -36,7 +36,9 @@ def sort_rows(keys: np.ndarray, rows: np.ndarray, buffer: np.ndarray, counts: np
             counts[(keys[np.uint64(rows[index])] >> shift) & 255] += 1
         start = 0
         for bucket in range(BUCKET_COUNT):
-            start, counts[bucket] = start + counts[bucket], start
+            bucket_size = counts[bucket]
+            counts[bucket] = start
+            start += bucket_size
         for row in buffer:
             bucket = (keys[np.uint64(row)] >> shift) & 255
             rows[np.uint64(counts[bucket])] = row
@@ -45,10 +47,14 @@ def sort_rows(keys: np.ndarray, rows: np.ndarray, buffer: np.ndarray, counts: np
 
 @kernel
 def argsort_keys(values: np.ndarray, offsets: np.ndarray, inverted_bits: int) -> np.ndarray:
-    rows, buffer = np.empty(len(values), np.int64), np.empty(len(values), np.int64)
-    keys, counts = np.empty(len(values), np.uint32), np.empty(BUCKET_COUNT, np.int64)
+    """Return the rows of each span in ascending order of the uint32 `values ^ inverted_bits`."""
+    rows = np.empty(len(values), np.int64)
+    buffer = np.empty(len(values), np.int64)
+    keys = np.empty(len(values), np.uint32)
+    counts = np.empty(BUCKET_COUNT, np.int64)
     for row in range(len(values)):
-        rows[row], keys[row] = row, values[row] ^ inverted_bits
+        rows[row] = row
+        keys[row] = values[row] ^ inverted_bits
     for span in range(len(offsets) - 1):
         start, stop = offsets[span], offsets[span + 1]
         sort_rows(keys, rows[start:stop], buffer[: stop - start], counts)
@@ -67,16 +73,23 @@ def argsort_descending(scores: np.ndarray, offsets: np.ndarray) -> np.ndarray:
 
 @kernel
 def _merge_rows(scores: np.ndarray, first_offsets: np.ndarray, second_offsets: np.ndarray) -> np.ndarray:
-    """`scores` has the rows of one batch, then those of another. Of equal scores, the first batch's precede."""
-    rows, shift, index = np.empty(len(scores), np.int64), first_offsets[-1], 0
+    """Return the rows of two sorted batches, by image and descending score. The first batch wins a tie.
+
+    `scores` has the rows of the first batch, then those of the second.
+    """
+    rows = np.empty(len(scores), np.int64)
+    shift = first_offsets[-1]
+    index = 0
     for image in range(len(first_offsets) - 1):
         first, first_stop = first_offsets[image], first_offsets[image + 1]
         second, second_stop = second_offsets[image] + shift, second_offsets[image + 1] + shift
         while first < first_stop or second < second_stop:
             if second == second_stop or (first < first_stop and scores[first] >= scores[second]):
-                rows[index], first = first, first + 1
+                rows[index] = first
+                first += 1
             else:
-                rows[index], second = second, second + 1
+                rows[index] = second
+                second += 1
             index += 1
     return rows
 
@@ -86,7 +99,8 @@ def _merge_by_score(first: Detections, second: Detections) -> Detections:
     names = (name for name in first.fields if name in second.fields)
     fields = {name: np.concatenate((first.fields[name], second.fields[name])) for name in names}
     offsets = first.offsets + second.offsets
-    return Detections(offsets, **fields).take(_merge_rows(fields["scores"], first.offsets, second.offsets), offsets)
+    rows = _merge_rows(fields["scores"], first.offsets, second.offsets)
+    return Detections(offsets, **fields).take(rows, offsets)
 
 
 @implements(replace_scores)

@@ -26,6 +26,7 @@ _ALL_CLASSES_COMPETE = np.ones((1, 1), np.bool_)
 
 
 def create_penalty(alpha: float, power: float, norm: str) -> Penalty | None:
+    """Return DIoU's parameters in the form that the kernels take, or None for plain NMS."""
     return (alpha, power, norm == "kept") if alpha else None
 
 
@@ -42,11 +43,18 @@ def _apply_nms(
     use_fast_nms: bool = False,
 ) -> Detections:
     classes, spatial_index = get_spatial_index(detections, agnostic)
-    overlap_type, penalty = get_overlap_type(detections, overlap), create_penalty(alpha, power, norm)
+    overlap_type = get_overlap_type(detections, overlap)
+    penalty = create_penalty(alpha, power, norm)
     rows, offsets = suppress(
-        detections.boxes, classes, detections.offsets, spatial_index, iou_thresholds, overlap_type, penalty,
+        detections.boxes,
+        classes,
+        detections.offsets,
+        spatial_index,
+        iou_thresholds,
+        overlap_type,
+        penalty,
         use_fast_nms,
-    )  # fmt: skip
+    )
     return detections.take(rows, offsets)
 
 
@@ -73,13 +81,20 @@ def suppress(
     penalty: Penalty | None,
     use_fast_nms: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
-    count, (geometries, keys, rows) = len(boxes), spatial_index
-    neighbors, overlaps = np.empty(count, np.int64), np.empty(count, np.float32)
-    sorted_indices, is_suppressed = np.empty(count, np.uint32), np.empty(count, np.int32)
+    """Run greedy NMS. Return the kept rows in ascending order, and their offsets."""
+    count = len(boxes)
+    geometries, keys, rows = spatial_index
+    neighbors = np.empty(count, np.int64)
+    overlaps = np.empty(count, np.float32)
+    sorted_indices = np.empty(count, np.uint32)
+    is_suppressed = np.empty(count, np.int32)
     for sorted_index in range(count):
-        sorted_indices[np.uint64(rows[sorted_index])], is_suppressed[sorted_index] = sorted_index, 0
-    kept_rows, kept_offsets = np.empty(count, np.int64), np.empty(len(offsets), np.int64)
-    kept_offsets[0] = kept_count = 0
+        sorted_indices[np.uint64(rows[sorted_index])] = sorted_index
+        is_suppressed[sorted_index] = 0
+    kept_rows = np.empty(count, np.int64)
+    kept_offsets = np.empty(len(offsets), np.int64)
+    kept_offsets[0] = 0
+    kept_count = 0
     for image in range(len(offsets) - 1):
         start, stop = offsets[image], offsets[image + 1]
         for row in range(start, stop):
@@ -89,7 +104,8 @@ def suppress(
             elif not use_fast_nms:
                 continue
             # Rows that have already been visited may be marked too, which has no effect.
-            geometry, threshold = compute_geometry(boxes, row), get_class_value(iou_thresholds, classes[row])
+            geometry = compute_geometry(boxes, row)
+            threshold = get_class_value(iou_thresholds, classes[row])
             if penalty is None:  # Numba compiles only the branch that applies
                 low, high = find_search_range(geometry, classes[row], keys, start, stop, overlap_type, threshold)
                 compute_overlaps(geometry, geometries, low, high, overlap_type, overlaps)
@@ -107,6 +123,33 @@ def suppress(
     return kept_rows[:kept_count], kept_offsets
 
 
+def _tabulate_groups(
+    classes: np.ndarray, class_groups: Sequence[Sequence[int] | np.ndarray] | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return a square table of which classes suppress each other, and each box's index into it."""
+    if class_groups is None:
+        return _ALL_CLASSES_COMPETE, np.zeros(len(classes), np.int64)
+    present_classes, class_indices = np.unique(classes, return_inverse=True)
+    competes = np.zeros((len(present_classes), len(present_classes)), np.bool_)
+    for class_group in class_groups:
+        members = np.isin(present_classes, class_group).nonzero()[0]
+        competes[np.ix_(members, members)] = True
+    return competes, class_indices
+
+
+def _argsort_by_priority(
+    detections: Detections, priority: Sequence[int] | np.ndarray | None, min_score: float
+) -> np.ndarray:
+    """Return each image's rows in order of `priority`, which applies from `min_score` up, and then of score."""
+    if priority is None:
+        return np.arange(len(detections))
+    is_eligible = detections.scores >= np.float32(min_score)
+    ranks = np.full(len(detections), len(priority), np.uint32)
+    for rank in reversed(range(len(priority))):
+        ranks[(detections.classes == priority[rank]) & is_eligible] = rank
+    return argsort_ascending(ranks, detections.offsets)
+
+
 @implements(apply_inter_class_nms)
 def _apply_inter_class_nms(
     detections: Detections,
@@ -118,24 +161,23 @@ def _apply_inter_class_nms(
     demotion_factor: float,
     suppressor_min_score: float,
 ) -> Detections:
-    classes = detections.classes
-    competes, class_indices = _ALL_CLASSES_COMPETE, np.zeros(len(classes), np.int64)
-    if class_groups is not None:
-        present_classes, class_indices = np.unique(classes, return_inverse=True)
-        competes = np.zeros((len(present_classes), len(present_classes)), np.bool_)
-        for class_group in class_groups:
-            members = np.isin(present_classes, class_group).nonzero()[0]
-            competes[np.ix_(members, members)] = True
-    order = np.arange(len(classes))
-    if priority is not None:
-        ranks = np.full(len(classes), len(priority), np.uint32)
-        for rank in reversed(range(len(priority))):
-            ranks[(classes == priority[rank]) & (detections.scores >= np.float32(priority_min_score))] = rank
-        order = argsort_ascending(ranks, detections.offsets)
+    competes, class_indices = _tabulate_groups(detections.classes, class_groups)
+    order = _argsort_by_priority(detections, priority, priority_min_score)
+    _, spatial_index = get_spatial_index(detections, agnostic=True)
     is_kept, scores = _suppress_other_classes(
-        detections.boxes, detections.scores, classes, detections.offsets, get_spatial_index(detections, True)[1], order,
-        class_indices, competes, iou_thresholds, get_overlap_type(detections), demotion_factor, suppressor_min_score,
-    )  # fmt: skip
+        detections.boxes,
+        detections.scores,
+        detections.classes,
+        detections.offsets,
+        spatial_index,
+        order,
+        class_indices,
+        competes,
+        iou_thresholds,
+        get_overlap_type(detections),
+        demotion_factor,
+        suppressor_min_score,
+    )
     return replace_scores(detections, scores) if demotion_factor else detections.filter(is_kept)
 
 
@@ -155,9 +197,13 @@ def _suppress_other_classes(
     suppressor_min_score: float,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return which rows are not suppressed, and the scores with those of the suppressed rows demoted."""
-    count, rows, any_class = len(boxes), spatial_index[2], np.int64(0)
-    neighbors, ious = np.empty(count, np.int64), np.empty(count, np.float32)
-    is_kept, is_suppressed = np.zeros(count, np.bool_), np.zeros(count, np.bool_)
+    count = len(boxes)
+    rows = spatial_index[2]
+    any_class = np.int64(0)
+    neighbors = np.empty(count, np.int64)
+    ious = np.empty(count, np.float32)
+    is_kept = np.zeros(count, np.bool_)
+    is_suppressed = np.zeros(count, np.bool_)
     new_scores = np.empty(count, np.float32)
     for image in range(len(offsets) - 1):
         start, stop = offsets[image], offsets[image + 1]
@@ -166,7 +212,8 @@ def _suppress_other_classes(
             new_scores[row] = scores[row] * np.float32(demotion_factor if is_suppressed[row] else 1)
             if is_suppressed[row] or scores[row] < np.float32(suppressor_min_score):
                 continue
-            geometry, threshold = compute_geometry(boxes, row), get_class_value(iou_thresholds, classes[row])
+            geometry = compute_geometry(boxes, row)
+            threshold = get_class_value(iou_thresholds, classes[row])
             neighbor_count = find_neighbors(
                 geometry, any_class, spatial_index, start, stop, overlap_type, threshold, neighbors, ious
             )

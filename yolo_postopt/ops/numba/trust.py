@@ -66,6 +66,7 @@ def _compute_box_sizes(
 def _compute_image_coordinates(
     sizes: np.ndarray, scores: np.ndarray, view_indices: np.ndarray, offsets: np.ndarray, view_weights: np.ndarray
 ) -> np.ndarray:
+    """Return each image's `mean_size` and `crowding`, with its candidates weighted by their squared scores."""
     images = np.empty((len(offsets) - 1, 2), np.float32)
     for image in range(len(images)):
         mass = 0.0

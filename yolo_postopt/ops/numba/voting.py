@@ -47,10 +47,10 @@ def clear_row(table: np.ndarray, row: int) -> None:
 def accumulate_box(
     sums: np.ndarray, cluster: int, boxes: np.ndarray, keypoints: np.ndarray, row: int, weight: float, angle: float
 ) -> None:
-    """Add the box in `row` to the float64 sums of `cluster`. `angle` is the reference for an oriented box."""
-    third, fourth = boxes[row, 2], boxes[row, 3]
+    """Add the box in `row` to the float64 sums of `cluster`. An oriented box is first aligned with `angle`."""
+    third, fourth = boxes[row, 2], boxes[row, 3]  # x2 and y2, or width and height
     if boxes.shape[1] == 5:
-        # A quarter turn with width and height swapped is the same box: add the form closest to the reference.
+        # A quarter turn with width and height swapped is the same box: add the form closest to `angle`.
         turns = np.rint((boxes[row, 4] - angle) / _QUARTER_TURN)
         if turns % 2:
             third, fourth = fourth, third
@@ -83,13 +83,27 @@ def _apply_voting(
     view_weights: np.ndarray,
     min_score: float,
 ) -> tuple[Detections, np.ndarray]:
-    boxes, keypoints = detections.boxes.copy(), flatten_keypoints(detections).copy()
-    source_agreement = _average_voters(
-        boxes, keypoints, detections.scores, detections.classes, detections.offsets, voters.boxes,
-        flatten_keypoints(voters), voters.scores, voters.view_index, voters.offsets, get_spatial_index(voters)[1],
-        view_weights, iou_thresholds, get_overlap_type(detections), min_score,
-    )  # fmt: skip
-    return replace_coordinates(detections, boxes, keypoints), source_agreement
+    boxes = detections.boxes.copy()
+    keypoints = flatten_keypoints(detections).copy()
+    _, spatial_index = get_spatial_index(voters)
+    view_agreement = _average_voters(
+        boxes,
+        keypoints,
+        detections.scores,
+        detections.classes,
+        detections.offsets,
+        voters.boxes,
+        flatten_keypoints(voters),
+        voters.scores,
+        voters.view_index,
+        voters.offsets,
+        spatial_index,
+        view_weights,
+        iou_thresholds,
+        get_overlap_type(detections),
+        min_score,
+    )
+    return replace_coordinates(detections, boxes, keypoints), view_agreement
 
 
 @kernel
@@ -110,9 +124,14 @@ def _average_voters(
     overlap_type: int,
     min_score: float,
 ) -> np.ndarray:
-    neighbors, ious = np.empty(len(voter_boxes), np.int64), np.empty(len(voter_boxes), np.float32)
-    sums, cluster = np.empty((1, BOX_SUM_COUNT + keypoints.shape[1])), np.int64(0)
-    view_maxima, source_agreement = np.empty(len(view_weights)), np.ones(len(boxes), np.float32)
+    """Move `boxes` and `keypoints` in place, and return each box's view agreement."""
+    voter_rows = spatial_index[2]
+    neighbors = np.empty(len(voter_boxes), np.int64)
+    ious = np.empty(len(voter_boxes), np.float32)
+    sums = np.empty((1, BOX_SUM_COUNT + keypoints.shape[1]))
+    cluster = np.int64(0)
+    view_maxima = np.empty(len(view_weights))
+    view_agreement = np.ones(len(boxes), np.float32)
     for image in range(len(offsets) - 1):
         start, stop = voter_offsets[image], voter_offsets[image + 1]
         for row in range(offsets[image], offsets[image + 1]):
@@ -121,20 +140,22 @@ def _average_voters(
             clear_row(sums, cluster)
             for view_index in range(len(view_weights)):
                 view_maxima[view_index] = 0
-            geometry, threshold = compute_geometry(boxes, row), get_class_value(iou_thresholds, classes[row])
+            geometry = compute_geometry(boxes, row)
+            threshold = get_class_value(iou_thresholds, classes[row])
             neighbor_count = find_neighbors(
                 geometry, classes[row], spatial_index, start, stop, overlap_type, threshold, neighbors, ious
             )
             for neighbor in range(neighbor_count):
-                voter = spatial_index[2][neighbors[neighbor]]
-                score, view_index = voter_scores[voter], voter_view_indices[voter]
+                voter = voter_rows[neighbors[neighbor]]
+                score = voter_scores[voter]
+                view_index = voter_view_indices[voter]
                 weight = score * view_weights[view_index]
                 accumulate_box(sums, cluster, voter_boxes, voter_keypoints, voter, weight, boxes[row, -1])
                 view_maxima[view_index] = max2(view_maxima[view_index], score)
             write_mean(sums, cluster, boxes, keypoints, row)
-            mean, maximum = 0.0, 0.0
+            mean = maximum = 0.0
             for view_index in range(len(view_weights)):
                 mean += view_weights[view_index] * view_maxima[view_index]
                 maximum = max2(maximum, view_maxima[view_index])
-            source_agreement[row] = min2(mean / maximum, 1.0) if maximum > 0 else 1.0
-    return source_agreement
+            view_agreement[row] = min2(mean / maximum, 1.0) if maximum > 0 else 1.0
+    return view_agreement

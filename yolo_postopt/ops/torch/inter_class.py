@@ -25,7 +25,9 @@ def _apply_inter_class_nms(
     demotion_factor: float,
     suppressor_min_score: float,
 ) -> PaddedDetections:
-    classes, scores, ranks = detections.classes, detections.scores, rank_rows(detections.scores)
+    classes = detections.classes
+    scores = detections.scores
+    ranks = rank_rows(detections.scores)
     is_earlier = order_pairs(ranks, ranks)
     if priority is not None:
         table = build_class_table({class_id: list(priority).index(class_id) for class_id in priority}, len(priority))

@@ -1,4 +1,4 @@
-"""The sums and maxima over a box's neighbors. `Neighborhood` defines them."""
+"""The sums and maxima over a box's neighbors, from which `ops/refinement_features.py` computes its features."""
 
 import math
 from typing import Any
@@ -45,10 +45,13 @@ def _measure_agreement(closeness: Tensor, voters: PaddedDetections, view_weights
 def _compare_with_candidates(
     detections: PaddedDetections, voters: PaddedDetections, view_weights: np.ndarray
 ) -> Values:
+    """Return the fields of `Neighborhood` that compare each box with the candidates."""
     scores = voters.scores.relu()
     weights = look_up(voters.view_index, view_weights) * voters.is_valid.float()
-    votes, is_same_class = scores * weights, match_pairs(detections.classes.float(), voters.classes.float()).float()
-    log_sides, squares = measure_sides(voters).clamp(min=MIN_SIDE).log(), (votes * scores).unsqueeze(2)
+    votes = scores * weights
+    is_same_class = match_pairs(detections.classes.float(), voters.classes.float()).float()
+    log_sides = measure_sides(voters).clamp(min=MIN_SIDE).log()
+    squares = (votes * scores).unsqueeze(2)
     class_sums = is_same_class @ torch.cat([votes.unsqueeze(2), squares, squares * log_sides], 2)
     names = "class_sum", "class_weight", "class_log_width", "class_log_height"
     values = dict(zip(names, class_sums.unbind(2), strict=True))
@@ -59,7 +62,8 @@ def _compare_with_candidates(
     for power in (1, 2, 4):
         powers[2 * power] = powers[power] * powers[power]
     supports = {power: closeness @ votes.unsqueeze(2) for power, closeness in powers.items()}
-    boxes, weighted_boxes = _get_aligned_boxes(detections), _get_aligned_boxes(voters) * votes.unsqueeze(2)
+    boxes = _get_aligned_boxes(detections)
+    weighted_boxes = _get_aligned_boxes(voters) * votes.unsqueeze(2)
     sides = (boxes[:, :, 2:] - boxes[:, :, :2]).clamp(min=MIN_SIDE)
     for power in (1, 4):
         offsets = powers[power] @ weighted_boxes - supports[power] * boxes
@@ -77,21 +81,25 @@ def _compare_with_candidates(
 
 
 def _compare_with_better_boxes(detections: PaddedDetections, sides: Tensor) -> Values:
-    ranks, scores = -rank_rows(detections.scores), detections.scores.relu().unsqueeze(1)
+    """Return the fields of `Neighborhood` that compare each box with the earlier boxes of its class."""
+    ranks = -rank_rows(detections.scores)
+    scores = detections.scores.relu().unsqueeze(1)
     classes = torch.where(detections.is_valid, detections.classes.float(), -1.0)
     is_better = (order_pairs(ranks, ranks) & match_pairs(classes, classes)).float()
     ious = compute_overlaps(detections.boxes, detections.boxes, detections.is_rotated) * is_better
-    squares, areas = ious * ious, (sides[:, :, :1] / 64) * (sides[:, :, 1:] / 64)  # as in `compute_overlaps`
+    squares = ious * ious
+    areas = (sides[:, :, :1] / 64) * (sides[:, :, 1:] / 64)  # scaled to stay finite in half precision
     areas = areas.clamp(min=1e-7)
-    shadows, intersections = squares * scores, ious / (1 + ious) * (areas + areas.transpose(1, 2))
+    overlap_scores = squares * scores
+    intersections = ious / (1 + ious) * (areas + areas.transpose(1, 2))
     own_fractions = (intersections / areas).clamp(max=1.0)
     other_fractions = (intersections / areas.transpose(1, 2)).clamp(max=1.0)
     return {
         "rank": is_better.sum(2),
         "max_iou": ious.amax(2),
-        "overlap_score_2": shadows.amax(2),
-        "overlap_score_4": (shadows * squares).amax(2),
-        "overlap_score_sum": shadows.sum(2),
+        "overlap_score_2": overlap_scores.amax(2),
+        "overlap_score_4": (overlap_scores * squares).amax(2),
+        "overlap_score_sum": overlap_scores.sum(2),
         "inside": (own_fractions * own_fractions * scores).amax(2),
         "outside": (other_fractions * other_fractions * scores).amax(2),
     }
@@ -101,7 +109,8 @@ def _compare_with_better_boxes(detections: PaddedDetections, sides: Tensor) -> V
 def _measure_features(
     detections: PaddedDetections, candidates: PaddedCandidates, view_weights: np.ndarray, size_frame: SizeFrame
 ) -> Features:
-    sides, log_gain = measure_sides(detections).clamp(min=MIN_SIDE), -math.log(max(size_frame.reference, 1))
+    sides = measure_sides(detections).clamp(min=MIN_SIDE)
+    log_gain = -math.log(max(size_frame.reference, 1))
     log_width, log_height = sides.log().unbind(2)
     neighborhood = Neighborhood(
         log_width=log_width,

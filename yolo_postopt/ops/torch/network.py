@@ -9,6 +9,10 @@ from yolo_postopt.ops.refinement_features import TERM_COUNT
 from yolo_postopt.ops.torch.tensors import to_tensor
 
 
+def _apply_layer(inputs: Tensor, matrix: np.ndarray, bias: np.ndarray) -> Tensor:
+    return inputs @ to_tensor(matrix, inputs) + to_tensor(bias, inputs)
+
+
 @implements(run_network)
 def _run_network(
     inputs: Tensor,
@@ -19,17 +23,17 @@ def _run_network(
     weights: np.ndarray,
     class_terms: np.ndarray,
 ) -> tuple[Tensor, Tensor]:
-    *layers, calibration = Network.from_vector(weights)
-    outputs = inputs
-    for index in range(0, len(layers), 2):
-        matrix, bias = (to_tensor(values, inputs) for values in layers[index : index + 2])
-        outputs = (outputs.relu() if index else outputs) @ matrix + bias
-    logits, constants = logits + outputs[..., 0], outputs[..., 3:]
+    network = Network.from_vector(weights)
+    hidden = _apply_layer(inputs, network.first_weights, network.first_bias).relu()
+    hidden = _apply_layer(hidden, network.second_weights, network.second_bias).relu()
+    outputs = _apply_layer(hidden, network.output_weights, network.output_bias)
+    logits = logits + outputs[..., 0]
+    constants = outputs[..., 3:]
     if class_terms.any():
         coefficients = look_up(classes, class_terms)
         logits = logits + (coefficients[..., :TERM_COUNT] * terms).sum(-1)
         constants = constants + coefficients[..., TERM_COUNT:]
-    intercept, slope = calibration.tolist()
+    intercept, slope = network.calibration.tolist()
     odds = (intercept + slope * logits).clip(-MAX_LOGIT, MAX_LOGIT).exp()
     shifts = outputs[..., 1:2] * offsets[..., :4] + outputs[..., 2:3] * offsets[..., 4:]
     return odds / (1 + odds), shifts + EDGE_UNIT * constants
@@ -37,4 +41,5 @@ def _run_network(
 
 @implements(shift_edges)
 def _shift_edges(boxes: Tensor, shifts: Tensor) -> Tensor:
-    return boxes + shifts.clip(-MAX_SHIFT, MAX_SHIFT) * (boxes[..., 2:] - boxes[..., :2])[..., [0, 1, 0, 1]]
+    sides = boxes[..., 2:] - boxes[..., :2]
+    return boxes + shifts.clip(-MAX_SHIFT, MAX_SHIFT) * sides[..., [0, 1, 0, 1]]

@@ -14,9 +14,9 @@ def _split_pair(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 
 def _compute_aligned_overlaps(first: Tensor, second: Tensor, is_over_smaller: bool) -> Tensor:
     # Dividing by a power of two is exact, and keeps areas finite where a runtime computes in half precision.
-    a, b = _split_pair(first / 64, second / 64)
-    x1, y1, x2, y2, other_x1, other_y1 = a[:, 0], a[:, 1], a[:, 2], a[:, 3], b[:, 0], b[:, 1]
-    other_x2, other_y2 = b[:, 2], b[:, 3]
+    boxes, others = _split_pair(first / 64, second / 64)
+    x1, y1, x2, y2 = boxes[:, 0], boxes[:, 1], boxes[:, 2], boxes[:, 3]
+    other_x1, other_y1, other_x2, other_y2 = others[:, 0], others[:, 1], others[:, 2], others[:, 3]
     width = (torch.min(x2, other_x2) - torch.max(x1, other_x1)).relu()
     height = (torch.min(y2, other_y2) - torch.max(y1, other_y1)).relu()
     intersection = width * height
@@ -29,7 +29,8 @@ def _compute_aligned_overlaps(first: Tensor, second: Tensor, is_over_smaller: bo
 
 def _compute_gaussians(boxes: Tensor) -> Tensor:
     """Return each oriented box's center, the three terms of its covariance, and the root of their determinant."""
-    width, height, cos, sin = boxes[:, :, 2].relu(), boxes[:, :, 3].relu(), boxes[:, :, 4].cos(), boxes[:, :, 4].sin()
+    width, height = boxes[:, :, 2].relu(), boxes[:, :, 3].relu()
+    cos, sin = boxes[:, :, 4].cos(), boxes[:, :, 4].sin()
     width_variance, height_variance = width * width / 12, height * height / 12
     xx = width_variance * cos * cos + height_variance * sin * sin
     yy = width_variance * sin * sin + height_variance * cos * cos
@@ -38,9 +39,11 @@ def _compute_gaussians(boxes: Tensor) -> Tensor:
 
 
 def _compute_rotated_overlaps(first: Tensor, second: Tensor, is_over_smaller: bool) -> Tensor:
-    a, b = _split_pair(_compute_gaussians(first), _compute_gaussians(second))
-    dx, dy, area, other_area = a[:, 0] - b[:, 0], a[:, 1] - b[:, 1], a[:, 5], b[:, 5]
-    xx, yy, xy, areas = a[:, 2] + b[:, 2], a[:, 3] + b[:, 3], a[:, 4] + b[:, 4], area * other_area
+    boxes, others = _split_pair(_compute_gaussians(first), _compute_gaussians(second))
+    dx, dy = boxes[:, 0] - others[:, 0], boxes[:, 1] - others[:, 1]
+    area, other_area = boxes[:, 5], others[:, 5]
+    xx, yy, xy = boxes[:, 2] + others[:, 2], boxes[:, 3] + others[:, 3], boxes[:, 4] + others[:, 4]
+    areas = area * other_area
     determinant = (xx * yy - xy * xy).relu()
     center_term = (xx * dy * dy + yy * dx * dx - 2 * xy * dx * dy) / (determinant + 1e-7) / 4
     distance = center_term + (determinant / (4 * areas + 1e-7) + 1e-7).log() / 2
@@ -70,7 +73,9 @@ def order_pairs(first: Tensor, second: Tensor) -> Tensor:
 
 
 def compute_bounding_boxes(boxes: Tensor) -> Tensor:
-    width, height, cos, sin = boxes[:, :, 2], boxes[:, :, 3], boxes[:, :, 4].cos().abs(), boxes[:, :, 4].sin().abs()
+    """Return the axis-aligned `xyxy` box around each oriented box."""
+    width, height = boxes[:, :, 2], boxes[:, :, 3]
+    cos, sin = boxes[:, :, 4].cos().abs(), boxes[:, :, 4].sin().abs()
     half_sizes = torch.stack([width * cos + height * sin, width * sin + height * cos], 2) / 2
     return torch.cat([boxes[:, :, :2] - half_sizes, boxes[:, :, :2] + half_sizes], 2)
 
@@ -79,12 +84,12 @@ def compute_distance_ratios(first: Tensor, second: Tensor, is_rotated: bool, nor
     """Return the squared distance of the centers over the squared diagonal of the enclosing or of the first box."""
     if is_rotated:
         first, second = compute_bounding_boxes(first), compute_bounding_boxes(second)
-    a, b = _split_pair(first / 64, second / 64)
-    dx = (a[:, 0] + a[:, 2]) / 2 - (b[:, 0] + b[:, 2]) / 2
-    dy = (a[:, 1] + a[:, 3]) / 2 - (b[:, 1] + b[:, 3]) / 2
+    boxes, others = _split_pair(first / 64, second / 64)
+    dx = (boxes[:, 0] + boxes[:, 2]) / 2 - (others[:, 0] + others[:, 2]) / 2
+    dy = (boxes[:, 1] + boxes[:, 3]) / 2 - (others[:, 1] + others[:, 3]) / 2
     if normalizes_by_first:
-        width, height = a[:, 2] - a[:, 0], a[:, 3] - a[:, 1]
+        width, height = boxes[:, 2] - boxes[:, 0], boxes[:, 3] - boxes[:, 1]
     else:
-        width = torch.max(a[:, 2], b[:, 2]) - torch.min(a[:, 0], b[:, 0])
-        height = torch.max(a[:, 3], b[:, 3]) - torch.min(a[:, 1], b[:, 1])
+        width = torch.max(boxes[:, 2], others[:, 2]) - torch.min(boxes[:, 0], others[:, 0])
+        height = torch.max(boxes[:, 3], others[:, 3]) - torch.min(boxes[:, 1], others[:, 1])
     return (dx * dx + dy * dy) / (width * width + height * height + 1e-12)

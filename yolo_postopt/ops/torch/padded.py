@@ -70,14 +70,17 @@ class PaddedDetections:
         """Return the `max_count` highest-scoring boxes of each image, followed by any padding."""
         return self.take(select_top_rows(self.scores, self.is_static, max_count))
 
-    select_top = sort
+    def select_top(self, max_count: int) -> "PaddedDetections":
+        return self.sort(max_count)
 
     def mask(self, mask: Tensor) -> "PaddedDetections":
         """Return the same rows, as padding where `mask` is false."""
         return self.replace(scores=torch.where(mask, self.scores, PADDING_SCORE))
 
     def filter(self, mask: Tensor) -> "PaddedDetections":
-        return self.mask(mask) if self.is_static else self.mask(mask).sort()
+        """Return the boxes where `mask` is true. Unless `is_static`, rows that only pad are dropped."""
+        masked = self.mask(mask)
+        return masked if self.is_static else masked.sort()
 
     def filter_by_score(self, min_score: float) -> "PaddedDetections":
         return self.filter(self.scores > min_score)
@@ -104,9 +107,11 @@ class PaddedCandidates(Candidates):
 def select_top_rows(scores: Tensor, is_static: bool, max_count: int | None) -> Tensor:
     """Return the rows of each image's `max_count` highest scores; unless `is_static`, as few as hold all boxes."""
     if is_static:
-        count = min(int(scores.shape[1]), max_count or int(scores.shape[1]))
+        row_count = int(scores.shape[1])
+        count = min(row_count, max_count or row_count)
     else:
-        count = count_rows(scores >= 0) if max_count is None else count_rows(scores >= 0).clamp(max=max_count)
+        box_count = count_rows(scores >= 0)
+        count = box_count if max_count is None else box_count.clamp(max=max_count)
     return find_top_rows(scores, count, torch.onnx.is_in_onnx_export())[1]
 
 
@@ -127,6 +132,6 @@ def _replace_scores(detections: PaddedDetections, scores: Tensor) -> PaddedDetec
 
 @implements(merge_by_score)
 def _merge_by_score(first: PaddedDetections, second: PaddedDetections) -> PaddedDetections:
-    """Both come from disjoint rows of the same candidates, so a static result needs no more rows than either has."""
+    # Both come from disjoint rows of the same candidates, so a static result needs no more rows than either has.
     max_count = max(int(part.scores.shape[1]) for part in (first, second)) if first.is_static else None
     return PaddedDetections.merge([first, second]).sort(max_count)

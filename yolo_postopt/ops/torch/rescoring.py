@@ -1,4 +1,4 @@
-"""Rescoring. docs/reference/steps.md defines each feature."""
+"""The features of `rescore`, and the logistic model over them. docs/reference/steps.md defines each feature."""
 
 import numpy as np
 import torch
@@ -24,31 +24,38 @@ Features = dict[str, Tensor]
 
 def _compute_support(detections: PaddedDetections, voters: PaddedDetections, view_weights: np.ndarray) -> Features:
     """Return the features that compare a box with the candidates."""
-    ious, votes = compute_class_overlaps(detections, voters), compute_votes(voters, view_weights).unsqueeze(2)
-    origins = voters.take(detections.index)
-    prior = origins.scores.relu() / 10 + 1e-9
+    ious = compute_class_overlaps(detections, voters)
+    votes = compute_votes(voters, view_weights).unsqueeze(2)
+    own_candidates = voters.take(detections.index)
+    smoothing = own_candidates.scores.relu() / 10 + 1e-9  # keeps the logarithms finite without neighbors
     is_member = {level: (ious > level / 100).float() for level in (50, 70, 85)}
     supports = {level: (mask @ votes).flatten(1) for level, mask in is_member.items()}
-    features = {f"support_{level}": ((prior + support) / prior / 10).log() for level, support in supports.items()}
-    features["agreement"] = (prior / 2 + ((is_member[50] * ious) @ votes).flatten(1)) / (prior + supports[50])
+    features = {
+        f"support_{level}": ((smoothing + support) / smoothing / 10).log() for level, support in supports.items()
+    }
+    features["agreement"] = (smoothing / 2 + ((is_member[50] * ious) @ votes).flatten(1)) / (smoothing + supports[50])
     if len(view_weights) > 1:
         maxima = compute_view_maxima(is_member[50], voters, len(view_weights))
         mean = (maxima * to_tensor(view_weights, maxima)).sum(2)
-        features["sources"] = (torch.max(mean, prior) / torch.max(maxima.amax(2), prior)).log()
-    boxes, origin_boxes = (item.boxes.reshape(-1, 1, 4 + item.is_rotated) for item in (detections, origins))
-    steadiness = compute_overlaps(boxes, origin_boxes, detections.is_rotated).reshape(prior.shape[0], -1)
-    is_unmoved = (detections.boxes - origins.boxes).abs().sum(2) == 0
+        features["sources"] = (torch.max(mean, smoothing) / torch.max(maxima.amax(2), smoothing)).log()
+    column_count = 5 if detections.is_rotated else 4
+    boxes = detections.boxes.reshape(-1, 1, column_count)
+    unmoved_boxes = own_candidates.boxes.reshape(-1, 1, column_count)
+    steadiness = compute_overlaps(boxes, unmoved_boxes, detections.is_rotated).reshape(smoothing.shape[0], -1)
+    is_unmoved = (detections.boxes - own_candidates.boxes).abs().sum(2) == 0
     return features | {"steadiness": torch.where(is_unmoved, 1.0, steadiness)}
 
 
 def _compute_crowding(detections: PaddedDetections, scores: Tensor) -> Features:
     """Return the features that compare a box with the higher-scoring boxes, which are the columns."""
-    ranks, other_scores = -rank_rows(scores), detections.scores.unsqueeze(1)
+    ranks = -rank_rows(scores)
+    other_scores = detections.scores.unsqueeze(1)
     boxes = detections.boxes * detections.is_valid.float().unsqueeze(2)
     ious = compute_overlaps(boxes, boxes, detections.is_rotated) * order_pairs(ranks, ranks).float()
     class_ious = ious * match_pairs(detections.classes, detections.classes).float()
     crowding_ious = class_ious * (class_ious > 0.2).float()
-    crowding, rival = crowding_ious.amax(2), (((ious - class_ious) > 0.5).float() * other_scores).amax(2)
+    crowding = crowding_ious.amax(2)
+    rival = (((ious - class_ious) > 0.5).float() * other_scores).amax(2)
     return {
         "crowding": (crowding - 0.2).relu(),
         "crowding_50": (crowding - 0.5).relu(),
@@ -66,16 +73,20 @@ def measure_sides(detections: PaddedDetections) -> Tensor:
     return torch.stack([third - first, fourth - second], 2)
 
 
-def _compute_sizes(detections: PaddedDetections, reference: int) -> Tensor:
+def _compute_sizes(detections: PaddedDetections, frame_side: int) -> Tensor:
     """Return `(batch, rows, 3)`: the features `width`, `height` and `aspect`."""
     sides = measure_sides(detections)
     aspects = (sides[:, :, :1].clamp(min=1.0) / sides[:, :, 1:].clamp(min=1.0)).log().abs()
-    return torch.cat([((sides / reference).clamp(1e-3, 1.0) / REFERENCE_SIZE).log(), aspects], 2)
+    return torch.cat([((sides / frame_side).clamp(1e-3, 1.0) / REFERENCE_SIZE).log(), aspects], 2)
 
 
 def _clamp_sizes(sizes: Tensor, ranges: Tensor, scores: Tensor, features: Features) -> tuple[Tensor, Tensor]:
-    """As the Numba back end's `clamp_sizes`: return the clamped sizes, and each box's minimum new score."""
-    low, high, scale = ranges[:, :, :, 0], ranges[:, :, :, 1], (sizes[:, :, 0] + sizes[:, :, 1]) / 2
+    """Return `sizes` clamped to each box's `ranges`, and each box's minimum new score.
+
+    That is 0, except for a high-confidence box outside the range of `scale` that overlaps no higher-scoring box.
+    """
+    low, high = ranges[:, :, :, 0], ranges[:, :, :, 1]
+    scale = (sizes[:, :, 0] + sizes[:, :, 1]) / 2
     distance = torch.max(low[:, :, 3] - scale, scale - high[:, :, 3])
     is_retained = (scores > DEFAULT_CONF) & (features["crowding_50"] + features["rival"] == 0)
     retained = compute_retained_scores(scores)
@@ -90,16 +101,24 @@ def _apply_rescoring_model(
     scores = detections.scores.clamp(1e-6, 1 - 1e-6)
     features = _compute_support(detections, candidates.detections, model.view_weights)  # type: ignore[arg-type]
     features |= _compute_crowding(detections, scores)
-    sizes, min_scores = _compute_sizes(detections, model.size_frame.reference), scores * 0
+    sizes = _compute_sizes(detections, model.size_frame.reference)
+    min_scores = scores * 0
     if model.size_ranges is not None:
         ranges = look_up(detections.classes, model.size_ranges.clip(-1e3, 1e3))
         sizes, min_scores = _clamp_sizes(sizes, ranges, detections.scores, features)
-    (width, height, aspect), logits = sizes.unbind(2), (scores / (1 - scores)).log()
+    width, height, aspect = sizes.unbind(2)
+    logits = (scores / (1 - scores)).log()
     features |= {
-        "bias": scores * 0 + 1, "score": logits, "sure": logits.relu(), "width": width, "height": height,
-        "aspect": aspect, "width_squared": width * width, "height_squared": height * height,
+        "bias": scores * 0 + 1,
+        "score": logits,
+        "sure": logits.relu(),
+        "width": width,
+        "height": height,
+        "aspect": aspect,
+        "width_squared": width * width,
+        "height_squared": height * height,
         "width_height": width * height,
-    }  # fmt: skip
+    }
     coefficients = model.coefficients[:, list(map(FEATURES.index, features))]
     terms = torch.stack(list(features.values()), 2) * look_up(detections.classes, coefficients)
     probabilities = terms.sum(2).sigmoid()

@@ -35,9 +35,12 @@ def _compute_exponents(first: Tensor, second: Tensor, decay: Decay) -> Tensor:
 def _decide_block(scores: Tensor, exponents: Tensor, min_scores: Tensor) -> tuple[Tensor, Tensor]:
     """Return the block's new scores, and which are final: those from `min_scores` up, which no outside box reaches."""
     ranks = rank_rows(scores)
-    is_earlier, is_neighbor = order_pairs(ranks, ranks), (exponents > 0) & ~match_pairs(ranks, ranks)
+    is_earlier = order_pairs(ranks, ranks)
+    is_neighbor = (exponents > 0) & ~match_pairs(ranks, ranks)
     exponents = exponents * is_neighbor.float()
-    is_final, is_undecided, has_undecided = scores * 0, (scores >= min_scores).float(), True
+    is_final = scores * 0
+    is_undecided = (scores >= min_scores).float()
+    has_undecided = True
     while has_undecided:
         is_higher = (scores.unsqueeze(2) > scores.unsqueeze(1)) | (match_pairs(scores, scores) & is_earlier)
         is_decided = (is_undecided - sum_rows(is_undecided, (is_higher & is_neighbor).float())).relu()
@@ -55,12 +58,15 @@ def _decay_in_blocks(table: Tensor, scores: Tensor, decay: Decay, block_size: in
     is_undecided = (scores >= min_score).float()
     has_undecided = bool(is_undecided.sum() > 0)
     while has_undecided:
-        keys, rows = find_top_rows(torch.where(is_undecided > 0, scores, -1.0), int(count_rows(is_undecided)), is_onnx)
-        undecided, is_outside = gather_vectors(table, rows), (rank_rows(keys) > block_size).float()
+        undecided_scores = torch.where(is_undecided > 0, scores, -1.0)
+        keys, rows = find_top_rows(undecided_scores, int(count_rows(is_undecided)), is_onnx)
+        undecided = gather_vectors(table, rows)
+        is_outside = (rank_rows(keys) > block_size).float()
         exponents = _compute_exponents(undecided[:, :block_size], undecided, decay)
         min_scores = (keys * is_outside).amax(1, keepdim=True).clamp(min=min_score)
         block_scores, is_final = _decide_block(keys[:, :block_size], exponents[:, :, :block_size], min_scores)
-        decayed = torch.cat([block_scores, (keys * (-sum_rows(is_final, exponents)).exp())[:, block_size:]], 1)
+        outside_scores = (keys * (-sum_rows(is_final, exponents)).exp())[:, block_size:]
+        decayed = torch.cat([block_scores, outside_scores], 1)
         scores = scores.scatter(1, rows, torch.where(keys >= 0, decayed, scores.gather(1, rows)))
         is_final = torch.cat([is_final, is_outside[:, block_size:] * 0], 1)
         is_undecided = is_undecided.scatter(1, rows, (decayed >= min_score).float() * (keys >= 0).float() - is_final)
@@ -78,8 +84,9 @@ def _apply_soft_nms(
     min_score: float,
     agnostic: bool = False,
 ) -> PaddedDetections:
-    classes = detections.classes * int(not agnostic)
+    classes = detections.classes * 0 if agnostic else detections.classes
     table = torch.cat([torch.stack([classes.float(), look_up(classes, iou_thresholds)], 2), detections.boxes], 2)
-    parameters = detections.is_rotated, min(1 / sigma, 1e30) if decay == "gaussian" else 0.0, float(min_score)
+    rate = min(1 / sigma, 1e30) if decay == "gaussian" else 0.0
+    parameters = detections.is_rotated, rate, float(min_score)
     scores = _decay_in_blocks(table, detections.scores, parameters, BLOCK_SIZE, torch.onnx.is_in_onnx_export())
     return detections.mask(scores >= min_score).replace_scores(scores)

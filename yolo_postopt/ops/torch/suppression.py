@@ -19,12 +19,14 @@ Criterion = tuple[bool, bool, float, float, bool]
 
 
 def _run_round(is_kept: Tensor, suppresses: Tensor, is_valid: Tensor) -> Tensor:
+    """Return 1 for each valid row that no row of `is_kept` suppresses, and 0 for the others."""
     return (is_valid - sum_rows(is_kept, suppresses)).relu()
 
 
 @script_if_tracing
 def _resolve_in_loop(suppresses: Tensor, is_valid: Tensor) -> Tensor:
-    is_kept, has_changed = is_valid, True
+    is_kept = is_valid
+    has_changed = True
     while has_changed:
         previous = _run_round(is_kept, suppresses, is_valid)
         is_kept = _run_round(previous, suppresses, is_valid)
@@ -34,7 +36,8 @@ def _resolve_in_loop(suppresses: Tensor, is_valid: Tensor) -> Tensor:
 
 def resolve_suppression(suppresses: Tensor, is_valid: Tensor, is_static: bool) -> Tensor:
     """Return which valid rows no kept row suppresses. `suppresses[:, i, j]` is whether `i` would suppress `j`."""
-    suppresses, is_valid = suppresses.float(), is_valid.float()
+    suppresses = suppresses.float()
+    is_valid = is_valid.float()
     if not is_static:
         return _resolve_in_loop(suppresses, is_valid) > 0
     is_kept = is_valid
@@ -44,9 +47,13 @@ def resolve_suppression(suppresses: Tensor, is_valid: Tensor, is_static: bool) -
 
 
 def _find_suppressions(first: Tensor, second: Tensor, criterion: Criterion) -> Tensor:
-    """Each row is a rank, a class, an IoU threshold and a box."""
+    """Return whether each row of `first` would suppress each of `second`.
+
+    A row is a rank, a class, an IoU threshold and a box.
+    """
     is_rotated, is_over_smaller, alpha, power, normalizes_by_kept = criterion
-    boxes, other_boxes = first[:, :, 3:], second[:, :, 3:]
+    boxes = first[:, :, 3:]
+    other_boxes = second[:, :, 3:]
     overlaps = compute_overlaps(boxes, other_boxes, is_rotated, is_over_smaller)
     if alpha > 0:
         ratios = compute_distance_ratios(boxes, other_boxes, is_rotated, normalizes_by_kept)
@@ -58,12 +65,14 @@ def _find_suppressions(first: Tensor, second: Tensor, criterion: Criterion) -> T
 @script_if_tracing
 def _suppress_in_blocks(table: Tensor, is_valid: Tensor, criterion: Criterion, block_size: int) -> Tensor:
     """Resolve the first undecided rows, and let them suppress all others. No matrix has more than `block_size` rows."""
-    is_kept, is_undecided = is_valid, is_valid
+    is_kept = is_valid
+    is_undecided = is_valid
     priorities = rank_rows(is_valid).flip(1)
     has_undecided = bool(is_undecided.sum() > 0)
     while has_undecided:
         rows = (is_undecided * priorities).topk(int(count_rows(is_undecided)), 1)[1]
-        undecided, is_row = gather_vectors(table, rows), is_undecided.gather(1, rows)
+        undecided = gather_vectors(table, rows)
+        is_row = is_undecided.gather(1, rows)
         suppresses = _find_suppressions(undecided[:, :block_size], undecided, criterion).float()
         is_block_kept = _resolve_in_loop(suppresses[:, :, :block_size], is_row[:, :block_size])
         survives = _run_round(is_block_kept, suppresses, is_row)
@@ -85,13 +94,16 @@ def _apply_nms(
     agnostic: bool = False,
     use_fast_nms: bool = False,
 ) -> PaddedDetections:
-    classes, is_valid = detections.classes * int(not agnostic), detections.is_valid
+    classes = detections.classes * 0 if agnostic else detections.classes
+    is_valid = detections.is_valid
     columns = torch.stack([rank_rows(classes), classes.float(), look_up(classes, iou_thresholds)], 2)
     table = torch.cat([columns, detections.boxes], 2)
     criterion = detections.is_rotated, overlap == "ios", float(alpha), float(power), norm == "kept"
     if use_fast_nms:
         suppresses = _find_suppressions(table, table, criterion).float()
-        return detections.filter(_run_round(is_valid.float(), suppresses, is_valid.float()) > 0)
-    if detections.is_static:
-        return detections.filter(resolve_suppression(_find_suppressions(table, table, criterion), is_valid, True))
-    return detections.filter(_suppress_in_blocks(table, is_valid.float(), criterion, BLOCK_SIZE) > 0)
+        is_kept = _run_round(is_valid.float(), suppresses, is_valid.float()) > 0
+    elif detections.is_static:
+        is_kept = resolve_suppression(_find_suppressions(table, table, criterion), is_valid, is_static=True)
+    else:
+        is_kept = _suppress_in_blocks(table, is_valid.float(), criterion, BLOCK_SIZE) > 0
+    return detections.filter(is_kept)

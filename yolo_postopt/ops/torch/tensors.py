@@ -24,7 +24,7 @@ def count_rows(mask: Tensor) -> Tensor:
 
 
 def rank_rows(values: Tensor) -> Tensor:
-    """Return 1, 2, ... along each image's rows. Unlike a range, it is not folded into huge constants."""
+    """Return 1, 2, ... along each image's rows. Unlike a range, this is not folded into huge constants."""
     return (values.float() * 0 + 1).cumsum(1)
 
 

@@ -34,8 +34,7 @@ def _compute_trust(
     mean_sizes = (weights * _measure_sizes(raw, tables)).sum(1, keepdim=True) / mass.clamp(min=1e-7)
     crowding = (mass + MIN_MASS).log() / 2
     trust = look_up(detections.classes, tables.classes)
-    for coordinates, curve in zip(
-        (_measure_sizes(detections, tables), mean_sizes, crowding), tables.curves, strict=True
-    ):
+    box_sizes = _measure_sizes(detections, tables)
+    for coordinates, curve in zip((box_sizes, mean_sizes, crowding), tables.curves, strict=True):
         trust = torch.min(trust, _interpolate_curve(coordinates, curve))
     return trust

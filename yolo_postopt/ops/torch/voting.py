@@ -20,24 +20,27 @@ def compute_class_overlaps(detections: PaddedDetections, voters: PaddedDetection
 
 
 def compute_votes(voters: PaddedDetections, view_weights: np.ndarray) -> Tensor:
-    """Return each voter's score times its source's weight; 0 for padding."""
+    """Return each voter's score times its view's weight; 0 for padding."""
     return voters.scores.relu() * look_up(voters.view_index, view_weights)
 
 
 def compute_view_maxima(is_member: Tensor, voters: PaddedDetections, view_count: int) -> Tensor:
-    """Return `(batch, boxes, view_count)`: each source's highest score among a box's members, or 0."""
+    """Return `(batch, boxes, view_count)`: each view's highest score among a box's members, or 0."""
     per_view = (voters.scores.relu() * (voters.view_index == view_index).float() for view_index in range(view_count))
     return torch.stack([(is_member * scores.unsqueeze(1)).amax(2) for scores in per_view], 2)
 
 
-def count_quarter_turns(angles: Tensor, reference_angles: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the quarter turns that bring oriented boxes closest to the reference, and whether that number is odd."""
-    turns = ((angles - reference_angles) / (math.pi / 2) + 0.5).floor()
+def count_quarter_turns(angles: Tensor, target_angles: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the quarter turns that bring oriented boxes closest to `target_angles`, and whether each is odd."""
+    turns = ((angles - target_angles) / (math.pi / 2) + 0.5).floor()
     return turns, turns - (turns / 2).floor() * 2
 
 
 def _average_rotated(boxes: Tensor, voter_boxes: Tensor, weights: Tensor) -> Tensor:
-    """`weights` sum to 1 per box. A quarter turn with width and height swapped is the same box."""
+    """Return each oriented box's mean of `voter_boxes`, with `weights` that sum to 1 per box.
+
+    A quarter turn with width and height swapped is the same box, so each voter counts in its closest form.
+    """
     turns, is_odd = count_quarter_turns(voter_boxes[:, :, 4].unsqueeze(1), boxes[:, :, 4:])
     size_change = (weights * is_odd) @ (voter_boxes[:, :, 3:4] - voter_boxes[:, :, 2:3])
     angle_change = (weights * turns).sum(2, keepdim=True) * (-math.pi / 2)
@@ -59,15 +62,19 @@ def _apply_voting(
     is_member = (compute_class_overlaps(detections, voters) > thresholds.unsqueeze(2)).float()
     votes = compute_votes(voters, view_weights).unsqueeze(2)
     totals = is_member @ votes
-    has_voters, totals = totals > 0, totals.clamp(min=1e-12)
+    has_voters = totals > 0
+    totals = totals.clamp(min=1e-12)
     if detections.is_rotated:
         means = _average_rotated(detections.boxes, voters.boxes, is_member * votes.transpose(1, 2) / totals)
     else:
         means = is_member @ (voters.boxes * votes) / totals
     moved = detections.replace(boxes=torch.where(has_voters, means, detections.boxes))
-    if (keypoints := detections.keypoints) is not None and voters.keypoints is not None:
+    keypoints = detections.keypoints
+    if keypoints is not None and voters.keypoints is not None:
         means = is_member @ (flatten_rows(voters.keypoints) * votes) / totals
         moved.keypoints = restore_keypoint_shape(torch.where(has_voters, means, flatten_rows(keypoints)), keypoints)
     maxima = compute_view_maxima(is_member, voters, len(view_weights))
-    mean, maximum = (maxima * to_tensor(view_weights, maxima)).sum(2), maxima.amax(2)
-    return moved, torch.where(maximum > 0, (mean / maximum.clamp(min=1e-12)).clamp(max=1.0), 1.0)
+    mean = (maxima * to_tensor(view_weights, maxima)).sum(2)
+    maximum = maxima.amax(2)
+    view_agreement = (mean / maximum.clamp(min=1e-12)).clamp(max=1.0)
+    return moved, torch.where(maximum > 0, view_agreement, 1.0)
