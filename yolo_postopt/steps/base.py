@@ -1,7 +1,7 @@
 """The interface of a step, and the registry of all steps."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -27,13 +27,14 @@ class Range:
     low: float
     high: float
     step: float
+    _: KW_ONLY
     initial: float | None = None
 
 
 Domain = Range | tuple[Any, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CompileContext:
     """What a step may depend on besides its own parameters.
 
