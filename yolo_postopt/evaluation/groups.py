@@ -96,7 +96,7 @@ def _split_batches(rows: np.ndarray) -> list[np.ndarray]:
     return np.array_split(rows, len(rows) // _BATCH_SIZE + 1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ImageSignatures:
     """The data by which images are compared. `thumbnails` is None where only the ground truth is known."""
 
