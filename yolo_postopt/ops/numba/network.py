@@ -7,15 +7,12 @@ import numpy as np
 from yolo_postopt.ops.dispatch import implements
 from yolo_postopt.ops.network import (
     CALIBRATION_START,
-    CLASS_TERM_COUNT,  # noqa: F401
     EDGE_UNIT,
     LAYER_STARTS,
     MAX_LOGIT,
     MAX_SHIFT,
     OUTPUT_COUNT,
-    WEIGHT_COUNT,  # noqa: F401
     WIDTH,
-    Network,  # noqa: F401
     run_network,
     shift_edges,
 )

@@ -21,7 +21,6 @@ from yolo_postopt.ops.rescoring import (
     FEATURES,
     RANGE_NAMES,
     REFERENCE_SIZE,
-    SIZE_FEATURES,  # noqa: F401
     TRANSITION_WIDTH,
     RescoringModel,
     apply_rescoring_model,
