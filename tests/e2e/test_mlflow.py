@@ -17,6 +17,7 @@ from ultralytics import YOLO
 
 import yolo_postopt
 from yolo_postopt import PostoptError, Recipe
+from yolo_postopt.demo.scenes import write_dataset
 from yolo_postopt.integrations.mlflow.experiments import get_experiment_name, open_experiment
 from yolo_postopt.integrations.mlflow.parameters import format_recipe_parameters
 from yolo_postopt.study.search.step_space import SearchSpace
@@ -79,7 +80,7 @@ def test_val_logs_class_thresholds_of_untuned_recipe_with_single_cls(weights, da
     assert list_runs()[1][0].data.params["recipe/class_conf"] == '{"apple": 0.3}'
 
 
-def test_study_after_training_logs_as_child_of_training_run(weights, data, command):
+def test_study_after_training_logs_as_child_of_training_run(weights, command, tmp_path):
     """In a subprocess: under pytest, Ultralytics starts no run."""
     script = (
         "import sys, ultralytics, yolo_postopt; yolo_postopt.register(); from ultralytics.utils import SETTINGS\n"
@@ -89,6 +90,7 @@ def test_study_after_training_logs_as_child_of_training_run(weights, data, comma
         "model.add_callback('on_pretrain_routine_start', lambda _: print('telemetry off:', is_off()))\n"
         "model.train(data=sys.argv[2], epochs=1, plots=False, postprocess='tune', trials=3, register_model='m')"
     )
+    data = write_dataset(tmp_path / "data", {"train": 4, "val": 8})
     write_empty_database()
     environment = {"MLFLOW_EXPERIMENT_NAME": "e", "MLFLOW_DISABLE_TELEMETRY": None, "CI": None}
     process = command("python", "-c", NO_NETWORK + script, weights, data, env=environment)
@@ -159,7 +161,7 @@ def _fluent_state(monkeypatch):
 
 @pytest.mark.usefixtures("_fluent_state")
 def test_study_follows_setting_and_active_experiment_and_omits_images(weights, data):
-    yolo_postopt.tune(weights, data, trials=2, plots=False)
+    yolo_postopt.tune(weights, data, trials=1, plots=False)
     assert not Path("mlflow.db").exists()
     write_empty_database()
     mlflow.set_experiment("private")

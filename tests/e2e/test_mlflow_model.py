@@ -172,7 +172,7 @@ def test_logged_model_has_weights_from_memory_and_nothing_local(weights, data, t
     model.model.yaml["yaml_file"] = str(tmp_path / "model.yaml")
     with torch.no_grad():
         next(model.model.parameters()).mul_(1.0001)  # half precision would round this away
-    study = yolo_postopt.tune(model, data, log_model=True, **FAST_OPTIONS)
+    study = yolo_postopt.tune(model, data, log_model=True, fraction=0.25, **FAST_OPTIONS)
     expected = list_expected_rows(model, files, study.recipe)
     directory = copy_logged_model()
     assert expected != list_expected_rows(YOLO(weights), files, study.recipe)

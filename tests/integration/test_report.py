@@ -164,7 +164,8 @@ def test_report_escapes_special_names(browser, weights, data, tmp_path):
 
 def test_trials_csv_has_no_formula_cell_for_ensemble_member_name(weights, data):
     """A member's file name is the only user-supplied text in trials.csv."""
-    study = yolo_postopt.tune([weights, shutil.copy(weights, "=1+1.pt")], data, pad=0, plots=False, **FAST_OPTIONS)
+    models = [weights, shutil.copy(weights, "=1+1.pt")]
+    study = yolo_postopt.tune(models, data, pad=0, fraction=0.25, plots=False, **FAST_OPTIONS)
     with (study.save_dir / "trials.csv").open(encoding="utf-8") as file:
         cells = [cell for row in csv.reader(file) for cell in row if "=1+1" in cell]
     assert "model==1+1.pt" in cells

@@ -49,14 +49,11 @@ def _build_empty_database(working_directory: Path) -> bytes:
 
 def preload_database(path: Path) -> None:
     """Do the slow part of creating or opening the database at `path`, without any access to that file."""
-    if not path.exists():
+    if path.exists():
+        # No public call loads these modules without opening a database. The import takes over a second.
+        import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
+    else:
         _build_empty_database(Path.cwd())
-        return
-    import mlflow.store.model_registry.sqlalchemy_store
-    import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
-    from sqlalchemy.orm import configure_mappers
-
-    configure_mappers()
 
 
 def create_database(path: Path) -> None:
