@@ -6,7 +6,6 @@ The prior that scores a dataset is never fitted on it. `long` is NEU-DET with a 
 """
 
 import shutil
-import sys
 import tempfile
 from functools import partial
 
@@ -21,14 +20,17 @@ from common import (
     locate_dataset,
     print_table,
     run_holdout_studies,
+    select_arguments,
 )
 from priors import exclude_from_prior
 
 from yolo_postopt import Recipe
 from yolo_postopt.structures.model_spec import DEFAULT_IOU
 
-SPLIT_COUNT, SMALL_SAMPLE_IMAGE_COUNT = 10, 20
-LONG_WEIGHTS_NAME, LONG_EPOCH_COUNT = "neu-yolov8n-100-epochs.pt", 100
+SPLIT_COUNT = 10
+SMALL_SAMPLE_IMAGE_COUNT = 20
+LONG_WEIGHTS_NAME = "neu-yolov8n-100-epochs.pt"
+LONG_EPOCH_COUNT = 100
 
 
 def train_long_model():
@@ -46,9 +48,10 @@ def train_long_model():
 def load_dataset(name):
     if name == "long":
         train_long_model()
-    dataset_name, weights_names = ("NEU-DET", [LONG_WEIGHTS_NAME]) if name == "long" else (name, None)
-    exclude_from_prior(dataset_name)
-    return capture_dataset(dataset_name, weights_names=weights_names)
+        exclude_from_prior("NEU-DET")
+        return capture_dataset("NEU-DET", weights_names=[LONG_WEIGHTS_NAME])
+    exclude_from_prior(name)
+    return capture_dataset(name)
 
 
 def compare_metrics(tuned, holdout, view_space):
@@ -78,22 +81,21 @@ def measure_auto(capture, view_space):
 def measure_studies(capture, view_space, image_count=None):
     rows = []
     for run in run_holdout_studies(capture, view_space, SPLIT_COUNT, image_count):
-        results, row = run.outcome.results, compare_metrics(run.tuned, run.holdout, view_space)
+        results = run.outcome.results
+        row = compare_metrics(run.tuned, run.holdout, view_space)
         # The interval is widened for the variance of the scored half, which falls with its number of images.
         widening = (1 + results.image_count / len(run.holdout)) ** 0.5
         for key, name in (("map", "mAP"), ("f1", "F1")):
             estimate = results.expected_gain[key]
             row[f"{name}, stated"] = 100 * estimate.value
-            row[f"{name}, covered %"] = 100 * (
-                abs(row[name] / 100 - estimate.value) <= (estimate.high - estimate.value) * widening
-            )
+            is_covered = abs(row[name] / 100 - estimate.value) <= (estimate.high - estimate.value) * widening
+            row[f"{name}, covered %"] = 100 if is_covered else 0
         sweep = view_space.create_baseline().replace(conf=results.sweep.conf, class_conf=results.sweep.class_conf)
         row["F1 over the sweep"] = 100 * (run.tuned["f1"] - compute_metrics(sweep, run.holdout)["f1"])
         row["trials"] = results.trial_count
-        rows.append(
-            row
-            | {f"verdict {verdict}, %": 100 * (results.verdict == verdict) for verdict in ("gain", "uncertain", "none")}
-        )
+        for verdict in ("gain", "uncertain", "none"):
+            row[f"verdict {verdict}, %"] = 100 if results.verdict == verdict else 0
+        rows.append(row)
     return rows
 
 
@@ -105,13 +107,15 @@ MODES = {
 
 
 def main():
-    names = [word for word in sys.argv[1:] if word in (*SCORED_DATASETS, "long")]
-    for group in [names] if names else [list(ALL_DATASETS), list(FULLY_TRAINED_DATASETS)]:
-        print_tables(group)
+    if names := select_arguments([*SCORED_DATASETS, "long"]):
+        print_tables(names)
+    else:
+        print_tables(list(ALL_DATASETS))
+        print_tables(list(FULLY_TRAINED_DATASETS))
 
 
 def print_tables(names):
-    for mode in [word for word in sys.argv[1:] if word in MODES] or MODES:
+    for mode in select_arguments(MODES) or MODES:
         datasets = [MODES[mode](*load_dataset(name)) for name in names]
         means = {key: [np.mean([row[key] for row in rows]) for rows in datasets] for key in datasets[0][0]}
         rows = ([key, *(f"{value:.2f}" for value in (np.mean(values), *values))] for key, values in means.items())

@@ -9,16 +9,18 @@ from common import capture_dataset, locate_dataset
 
 from yolo_postopt.evaluation.capture import Capture
 from yolo_postopt.inference.decoding import OUTPUT_FIELDS, decode_outputs
-from yolo_postopt.inference.plan import CandidateFilter
 from yolo_postopt.integrations.ultralytics.model.runner import MultiViewRunner
 from yolo_postopt.sources.cache import load_or_create_capture
 from yolo_postopt.sources.model import ModelSource
+from yolo_postopt.structures.candidates import CandidateFilter
 from yolo_postopt.structures.detections import Detections
 from yolo_postopt.structures.model_spec import DEFAULT_MIN_SCORE
 from yolo_postopt.study.config import TuningConfig
 
-IMAGE_COUNT, BATCH_SIZE = 120, 8
-MIN_CROP_FRACTION, CROP_GRID_SIZE = 0.15, 10
+IMAGE_COUNT = 120
+BATCH_SIZE = 8
+MIN_CROP_FRACTION = 0.15
+CROP_GRID_SIZE = 10
 _VEHICLES = ("bicycle", "car", "motorcycle", "bus", "train", "truck")
 # By dataset: the unrelated datasets, and the classes for which an image of those is left out.
 UNRELATED_DATASETS = {
@@ -72,7 +74,7 @@ GENERATORS = {"unrelated": generate_unrelated_images, "crops": generate_crops}
 def capture_backgrounds(dataset_name, kind, split, weights_name=None, arguments=None, **options) -> Capture:
     """Return the capture of the backgrounds that `GENERATORS[kind]` makes from `split`.
 
-    The other parameters, and the capture's views, are those of `capture_dataset`.
+    `arguments` are Ultralytics', and `options` are those of `TuningConfig`, which select the views.
     """
     weights, data, imgsz = locate_dataset(dataset_name)
     weights = weights.with_name(weights_name or weights.name)
@@ -80,8 +82,8 @@ def capture_backgrounds(dataset_name, kind, split, weights_name=None, arguments=
     template, view_space = capture_dataset(dataset_name, ["val"], [weights.name], arguments, **options)
 
     def generate_batches(_):
-        source = ModelSource([weights], data, TuningConfig(), arguments)
-        runner = MultiViewRunner(source.adapter, view_space.views)
+        source = ModelSource.load([weights], data, config=TuningConfig(), arguments=arguments)
+        runner = MultiViewRunner(source.model_split.adapter, view_space.views)
         images = list(GENERATORS[kind](dataset_name, split))
         for start in range(0, len(images), BATCH_SIZE):
             batch = images[start : start + BATCH_SIZE]

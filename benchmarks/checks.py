@@ -3,22 +3,21 @@
 python benchmarks/checks.py [same] [retrained] [DATASET ...] [SPLIT_COUNT]
 """
 
-import sys
 from dataclasses import replace
 
 import numpy as np
-from common import ALL_DATASETS, capture_dataset, generate_splits, print_table
+from common import ALL_DATASETS, capture_dataset, generate_splits, parse_count_argument, print_table, select_arguments
 from priors import exclude_from_prior
 
 from yolo_postopt.checks.acceptance import check_acceptance
-from yolo_postopt.checks.comparison import CapturedRecipe
+from yolo_postopt.checks.captured_recipe import CapturedRecipe
 from yolo_postopt.evaluation.capture import BASELINE_VIEW_INDICES
 from yolo_postopt.objectives.outcome import Outcome
 from yolo_postopt.ops.numba.sorting import argsort_descending
 from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.runner import run_study
 
-SPLIT_COUNT = next((int(word) for word in sys.argv[1:] if word.isdecimal()), 100)
+SPLIT_COUNT = parse_count_argument(100)
 TRIAL_COUNT = 5
 DEFAULT_DATASETS = ("NEU-DET", "COCO", "hardhat", "fire")
 STEEL_OPTIONS = {"objective": "cost", "miss_cost": {"scratches": 20, "default": 1}}
@@ -27,12 +26,13 @@ CASES = {
     "cost": {"objective": "cost", "min_recall": 0.45},
     "precision": {"objective": "precision", "min_recall": 0.65},
 }
-COLLAPSE_SCORE_RATIO, COLLAPSE_RECALL_RATIO = 0.2, 0.25
+COLLAPSE_SCORE_RATIO = 0.2
+COLLAPSE_RECALL_RATIO = 0.25
 
 
 def run_check(outcome, config, capture):
-    recipes = (outcome.recipe, outcome.view_indices), (outcome.view_space.create_baseline(), BASELINE_VIEW_INDICES)
-    tuned, baseline = (CapturedRecipe(recipe, capture, sources) for recipe, sources in recipes)
+    tuned = CapturedRecipe(outcome.recipe, capture, outcome.view_indices)
+    baseline = CapturedRecipe(outcome.view_space.create_baseline(), capture, BASELINE_VIEW_INDICES)
     return check_acceptance(tuned, baseline, config, config.seed)
 
 
@@ -64,12 +64,12 @@ def measure_same_model(dataset_names):
         class_id = np.argsort(-np.bincount(capture.counted_ground_truth.classes))[:2][-1]
         exclude_from_prior(dataset_name)
         for name, options in CASES.items():
-            config, pairs = TuningConfig(trials=TRIAL_COUNT, **options), []
+            config = TuningConfig(trials=TRIAL_COUNT, **options)
+            pairs = []
             for tuning, holdout in generate_splits(capture, SPLIT_COUNT):
                 outcome = run_study(tuning, view_space, config)
-                pairs.append(
-                    [run_check(outcome, config, item) for item in (holdout, scale_class_scores(holdout, class_id))]
-                )
+                collapsed = scale_class_scores(holdout, class_id)
+                pairs.append([run_check(outcome, config, holdout), run_check(outcome, config, collapsed)])
             counts = (sum(same.outcome is outcome for same, _ in pairs) for outcome in Outcome)
             rows.append([f"{dataset_name}, {name}", *counts, count_collapses(pairs)])
     print_table("The same model on new images, and with one class's scores divided by 5", *rows)
@@ -78,10 +78,11 @@ def measure_same_model(dataset_names):
 def measure_retrained_model(_):
     capture, view_space = capture_dataset("NEU-DET")
     retrained, _ = capture_dataset("NEU-DET", weights_names=["neu-yolo11n.pt"])
-    config, pairs = TuningConfig(trials=TRIAL_COUNT, **STEEL_OPTIONS), []
-    for (tuning, holdout), (_, other) in zip(
-        *(generate_splits(item, SPLIT_COUNT) for item in (capture, retrained)), strict=True
-    ):
+    config = TuningConfig(trials=TRIAL_COUNT, **STEEL_OPTIONS)
+    splits = generate_splits(capture, SPLIT_COUNT)
+    retrained_splits = generate_splits(retrained, SPLIT_COUNT)
+    pairs = []
+    for (tuning, holdout), (_, other) in zip(splits, retrained_splits, strict=True):
         outcome = run_study(tuning, view_space, config)
         pairs.append([run_check(outcome, config, item) for item in (holdout, other)])
     passed_counts = [sum(result.passed for result in results) for results in zip(*pairs, strict=True)]
@@ -92,5 +93,5 @@ def measure_retrained_model(_):
 MODES = {"same": measure_same_model, "retrained": measure_retrained_model}
 
 if __name__ == "__main__":
-    for mode in [word for word in sys.argv[1:] if word in MODES] or MODES:
-        MODES[mode]([word for word in sys.argv[1:] if word in ALL_DATASETS] or DEFAULT_DATASETS)
+    for mode in select_arguments(MODES) or MODES:
+        MODES[mode](select_arguments(ALL_DATASETS) or DEFAULT_DATASETS)

@@ -22,18 +22,22 @@ from yolo_postopt.inference.postprocessor import run_plan
 from yolo_postopt.sources.coco_files import CocoFiles
 from yolo_postopt.utils.threads import CPU_COUNT
 
-IMAGE_COUNT, RESULT_COUNT = 5_000, 500_000
-RESULTS, LABELS = Path("results.json"), Path("labels.json")
+IMAGE_COUNT = 5_000
+RESULT_COUNT = 500_000
+RESULTS = Path("results.json")
+LABELS = Path("labels.json")
 
 
 def write_files():
     """Write randomly scaled, shifted and jittered copies of the COCO images' labels and stock detections."""
-    capture, rng = capture_dataset("COCO")[0], np.random.default_rng(0)
+    rng = np.random.default_rng(0)
+    capture = capture_dataset("COCO")[0]
     capture = capture.select_images(np.arange(IMAGE_COUNT) % len(capture))
     detections = run_plan(capture.compile(Recipe(steps=["nms"]), Mode.VAL), capture.candidates)
     detections = detections.replace(scores=detections.scores * rng.uniform(0.9, 1, len(detections)))
     detections = detections.filter(detections.scores >= np.sort(detections.scores)[-RESULT_COUNT])
-    gains, shifts = rng.uniform(0.7, 1.3, (IMAGE_COUNT, 2)), rng.uniform(0, 300, (IMAGE_COUNT, 2))
+    gains = rng.uniform(0.7, 1.3, (IMAGE_COUNT, 2))
+    shifts = rng.uniform(0, 300, (IMAGE_COUNT, 2))
 
     def list_rows(boxes):
         images = boxes.get_image_indices()
@@ -63,7 +67,9 @@ def create_cocoeval(library):
 
     def score_files(files):
         evaluator = library.COCOeval(*files, "bbox")
-        evaluator.evaluate(), evaluator.accumulate(), evaluator.summarize()
+        evaluator.evaluate()
+        evaluator.accumulate()
+        evaluator.summarize()
         return evaluator.stats[0]
 
     return read_files, score_files
@@ -92,22 +98,23 @@ LIBRARIES = {
 
 def list_calls():
     """Return the calls to time by name, and each library's mAP."""
-    calls, values, files = {}, {}, {"predictions": RESULTS, "labels": LABELS}
+    calls = {}
+    values = {}
+    files = {"predictions": RESULTS, "labels": LABELS}
     for name, (read_files, score_files) in LIBRARIES.items():
         loaded = read_files()
         values[name] = score_files(loaded)
         calls[f"{name}: score"] = lambda score=score_files, loaded=loaded: score(loaded)
         calls[f"{name}: read and score"] = lambda score=score_files, read=read_files: score(read())
     recipe = yolo_postopt.tune(**files, mlflow=False).save_dir / "recipe.yaml"
-    words = [f"{key}={path}" for key, path in files.items()]
-    return calls | {
+    argv = [f"{key}={path}" for key, path in files.items()]
+    calls |= {
         "tune()": lambda: yolo_postopt.tune(**files),
         "apply()": lambda: yolo_postopt.apply(**files, postprocess=recipe),
-        "tune, as a process": lambda: measure_command_seconds("yolo-postopt", "tune", *words),
-        "apply, as a process": lambda: measure_command_seconds(
-            "yolo-postopt", "apply", *words, f"postprocess={recipe}"
-        ),
-    }, values
+        "tune, as a process": lambda: measure_command_seconds("yolo-postopt", "tune", *argv),
+        "apply, as a process": lambda: measure_command_seconds("yolo-postopt", "apply", *argv, f"postprocess={recipe}"),
+    }
+    return calls, values
 
 
 def main():

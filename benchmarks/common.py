@@ -16,7 +16,7 @@ os.environ.setdefault("YOLO_VERBOSE", "false")
 
 import numpy as np
 
-from yolo_postopt.checks.drift import detection as drift
+from yolo_postopt.evaluation import reference_statistics
 from yolo_postopt.evaluation.capture import BASELINE_VIEW_INDICES, Capture
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.objectives.definitions import create_objective
@@ -24,10 +24,11 @@ from yolo_postopt.report.console import format_table
 from yolo_postopt.sources.model import ModelSource
 from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.runner import StudyOutcome, run_study
+from yolo_postopt.study.search.view_planning import capture_views
 from yolo_postopt.study.summary import summarize_evaluation
 
 # The studies of a benchmark would each decode the same images for their recipe's reference statistics.
-drift.measure_image_file = cache(drift.measure_image_file)
+reference_statistics.measure_image_file = cache(reference_statistics.measure_image_file)
 
 # By name: the weights file, the dataset directory and `imgsz`.
 DATASETS = {
@@ -60,11 +61,21 @@ class HoldoutRun(NamedTuple):
     tuned: dict[str, float]
 
 
+def select_arguments(choices) -> list[str]:
+    """Return the command-line arguments that are among `choices`."""
+    return [argument for argument in sys.argv[1:] if argument in choices]
+
+
+def parse_count_argument(default: int) -> int:
+    """Return the first command-line argument that is a number, or `default`."""
+    return next((int(argument) for argument in sys.argv[1:] if argument.isdecimal()), default)
+
+
 def copy_fixtures() -> Path:
     """Return a writable copy of the fixtures, because Ultralytics writes a cache file next to the labels."""
-    source = os.environ.get("YOLO_POSTOPT_FIXTURES") or sys.exit(
-        "YOLO_POSTOPT_FIXTURES is not set: see docs/benchmarks.md"
-    )
+    source = os.environ.get("YOLO_POSTOPT_FIXTURES")
+    if not source:
+        sys.exit("YOLO_POSTOPT_FIXTURES is not set: see docs/benchmarks.md")
     destination = Path(tempfile.gettempdir(), "yolo-postopt-benchmarks")
     if not destination.exists():
         shutil.copytree(source, destination, copy_function=shutil.copyfile)
@@ -80,6 +91,11 @@ def locate_dataset(dataset_name) -> tuple[Path, Path, int]:
     return root / "models" / weights_name, root / directory_name / "data.yaml", imgsz
 
 
+def capture_models(models, data, config, arguments):
+    """Return the capture that a study with `config` tunes on, and its `ViewSearchSpace`."""
+    return capture_views(ModelSource.load(models, data, config=config, arguments=arguments), config)
+
+
 def capture_dataset(dataset_name, splits=("val", "test"), weights_names=None, arguments=None, **options):
     """Return one capture of all `splits`, and its `ViewSearchSpace`.
 
@@ -87,10 +103,12 @@ def capture_dataset(dataset_name, splits=("val", "test"), weights_names=None, ar
     """
     weights, data, imgsz = locate_dataset(dataset_name)
     models = [weights.with_name(name) for name in weights_names] if weights_names else [weights]
-    captures, view_spaces, group_ids = [], [], []
+    captures = []
+    view_spaces = []
+    group_ids = []
     for index, split in enumerate(splits):
         config = TuningConfig(split=split, **options)
-        capture, view_space = ModelSource(models, data, config, {"imgsz": imgsz, **(arguments or {})}).load_capture()
+        capture, view_space = capture_models(models, data, config, {"imgsz": imgsz, **(arguments or {})})
         assert capture.groups is not None
         captures.append(capture)
         view_spaces.append(view_space)
@@ -100,27 +118,29 @@ def capture_dataset(dataset_name, splits=("val", "test"), weights_names=None, ar
 
 def generate_splits(capture, split_count, tuning_image_count=None):
     """Yield random halves as (tuning, holdout). `tuning_image_count` reduces the size of the first."""
+    half_size = len(capture) // 2
     for seed in range(split_count):
-        order, half_size = np.random.default_rng(seed).permutation(len(capture)), len(capture) // 2
-        tuning_images, holdout_images = order[: tuning_image_count or half_size], order[half_size:]
+        order = np.random.default_rng(seed).permutation(len(capture))
+        tuning_images = order[: tuning_image_count or half_size]
+        holdout_images = order[half_size:]
         yield capture.select_images(np.sort(tuning_images)), capture.select_images(np.sort(holdout_images))
 
 
-def compute_metrics(recipe, capture: Capture, sources=BASELINE_VIEW_INDICES, objective=None) -> dict[str, float]:
+def compute_metrics(recipe, capture: Capture, view_indices=BASELINE_VIEW_INDICES, objective=None) -> dict[str, float]:
     objective = objective or create_objective(TuningConfig(), capture.names)
-    return summarize_evaluation(Replay(capture, sources).evaluate(recipe), capture, objective).model_dump()
+    return summarize_evaluation(Replay(capture, view_indices).evaluate(recipe), capture, objective).model_dump()
 
 
 def evaluate_on_holdout(outcome: StudyOutcome, baseline_recipe, holdout: Capture) -> HoldoutRun:
     baseline = compute_metrics(baseline_recipe, holdout, objective=outcome.objective)
-    return HoldoutRun(
-        outcome, holdout, baseline, compute_metrics(outcome.recipe, holdout, outcome.view_indices, outcome.objective)
-    )
+    tuned = compute_metrics(outcome.recipe, holdout, outcome.view_indices, outcome.objective)
+    return HoldoutRun(outcome=outcome, holdout=holdout, baseline=baseline, tuned=tuned)
 
 
 def run_holdout_studies(capture, view_space, split_count, tuning_image_count=None, **options) -> list[HoldoutRun]:
     """Run one study per split of `generate_splits`. `options` are those of `TuningConfig`."""
-    baseline_recipe, config = view_space.create_baseline(), TuningConfig(**options)
+    baseline_recipe = view_space.create_baseline()
+    config = TuningConfig(**options)
     return [
         evaluate_on_holdout(run_study(tuning, view_space, config), baseline_recipe, holdout)
         for tuning, holdout in generate_splits(capture, split_count, tuning_image_count)
@@ -142,7 +162,8 @@ def measure_milliseconds(function, budget_seconds):
 
 
 def measure_command_seconds(program, *arguments, **environment):
-    start, command = time.perf_counter(), [Path(sys.executable).with_name(program), *arguments]
+    command = [Path(sys.executable).with_name(program), *arguments]
+    start = time.perf_counter()
     subprocess.run(command, check=True, capture_output=True, env=os.environ | environment)
     return time.perf_counter() - start
 

@@ -13,21 +13,26 @@ import cv2
 import numpy as np
 from common import ALL_DATASETS, capture_dataset, locate_dataset, print_table
 
-from yolo_postopt.checks.drift import detection as drift
+from yolo_postopt.checks.drift.detection import check_observations
 from yolo_postopt.evaluation.matching import match_detections
+from yolo_postopt.evaluation.reference_statistics import create_reference_statistics
 from yolo_postopt.evaluation.replay import Evaluation
 from yolo_postopt.inference.postprocessor import apply_thresholds
 from yolo_postopt.integrations.ultralytics.data.frames import Frame
-from yolo_postopt.sources.images import ImageObserver, check_observations
+from yolo_postopt.sources.images import ImageObserver
 from yolo_postopt.structures.detections import Detections, compute_offsets
 from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.runner import run_study
 from yolo_postopt.study.summary import summarize_evaluation
 
-NEW_IMAGE_COUNT, REFERENCE_COUNTS = 100, (300, 80)
+NEW_IMAGE_COUNT = 100
+REFERENCE_COUNTS = (300, 80)  # the numbers of images that reference statistics are recorded on
 CHANGED_IMAGE_COUNT = 150  # the new images of a split are drawn from these, which bounds the forward passes
-UNCHANGED_SPLIT_COUNT, CHANGED_SPLIT_COUNT = 200, 40
-TRIAL_COUNT, HARMFUL_F1_LOSS, MIN_VISIBLE_FRACTION = 20, 5, 0.5
+UNCHANGED_SPLIT_COUNT = 200
+CHANGED_SPLIT_COUNT = 40
+TRIAL_COUNT = 20
+HARMFUL_F1_LOSS = 5
+MIN_VISIBLE_FRACTION = 0.5
 
 
 def dim_image(gain, image, ground_truth, imgsz):
@@ -55,7 +60,8 @@ def scale_image(factor, image, ground_truth, imgsz, *, is_mirrored=False):
     corners = np.sort(corners, axis=1) + offset
     clipped = corners.clip(0, size)
     is_visible = np.ptp(clipped, axis=1).prod(1) >= MIN_VISIBLE_FRACTION * np.ptp(corners, axis=1).prod(1)
-    boxes, classes = clipped.reshape(-1, 4).astype(np.float32), np.tile(ground_truth.classes, len(tiles))
+    boxes = clipped.reshape(-1, 4).astype(np.float32)
+    classes = np.tile(ground_truth.classes, len(tiles))
     return result, Detections(compute_offsets([len(boxes)]), boxes=boxes, classes=classes).filter(is_visible)
 
 
@@ -73,13 +79,14 @@ class Experiment:
     def __init__(self, dataset_name):
         weights, _, self.imgsz = locate_dataset(dataset_name)
         self.capture, view_space = capture_dataset(dataset_name)
-        self.groups, self.rng = self.capture.get_group_ids(), np.random.default_rng(0)
+        self.groups = self.capture.get_group_ids()
+        self.rng = np.random.default_rng(0)
         self.images = np.arange(len(self.capture))
         tuning_images = self.draw_images(self.images, min(len(self.images) // 2, max(REFERENCE_COUNTS)))
         self.outcome = run_study(
             self.capture.select_images(tuning_images), view_space, TuningConfig(trials=TRIAL_COUNT)
         )
-        self.observer = ImageObserver(weights, self.outcome.recipe, {})
+        self.observer = ImageObserver.load(weights, self.outcome.recipe, {})
 
     def draw_images(self, images, count):
         """Return `count` of `images`, in random groups."""
@@ -87,22 +94,27 @@ class Experiment:
         return np.sort(images[np.argsort(ranks, kind="stable")[:count]])
 
     def draw_splits(self, images, split_count):
-        """Return per split the new images, and by `REFERENCE_COUNTS` a reference from other groups."""
+        """Return per split the new images, and by `REFERENCE_COUNTS` statistics from other groups."""
         splits = []
         for _ in range(split_count):
             new_images = self.draw_images(images, min(NEW_IMAGE_COUNT, len(self.images) - min(REFERENCE_COUNTS)))
             others = np.flatnonzero(~np.isin(self.groups, self.groups[new_images]))
             captures = (self.capture.select_images(self.draw_images(others, count)) for count in REFERENCE_COUNTS)
-            recipe, sources = self.outcome.recipe, self.outcome.view_indices
-            splits.append((new_images, [drift.create_reference_statistics(recipe, item, sources) for item in captures]))
+            reference_statistics = [
+                create_reference_statistics(self.outcome.recipe, capture, self.outcome.view_indices)
+                for capture in captures
+            ]
+            splits.append((new_images, reference_statistics))
         return splits
 
     def observe_images(self, images, change=None):
         """Return the observations by image, and the ground truth of `images`."""
-        observations, ground_truths = {}, []
+        observations = {}
+        ground_truths = []
         for image in images:
             file = self.capture.files[image]
-            pixels, ground_truth = cv2.imread(file), self.capture.ground_truth.select_image(image)
+            pixels = cv2.imread(file)
+            ground_truth = self.capture.ground_truth.select_image(image)
             if change:
                 pixels, ground_truth = change(pixels, ground_truth, self.imgsz)
             observations[image] = self.observer.observe_frame(Frame(Path(file), None, pixels))
@@ -118,16 +130,13 @@ class Experiment:
 
     def measure_failure_rates(self, observations, splits):
         """Return the percentage of failed checks, by `REFERENCE_COUNTS`."""
-        names, thresholds = self.observer.names, self.observer.score_thresholds
-        has_failed = [
-            [
-                bool(
-                    check_observations([observations[image] for image in images], reference, names, thresholds).failures
-                )
-                for reference in references
-            ]
-            for images, references in splits
-        ]
+        names = self.observer.names
+        thresholds = self.observer.score_thresholds
+        has_failed = []
+        for images, reference_statistics in splits:
+            selected = [observations[image] for image in images]
+            results = [check_observations(selected, item, names, thresholds) for item in reference_statistics]
+            has_failed.append([bool(result.failures) for result in results])
         return 100 * np.mean(has_failed, axis=0)
 
 
@@ -140,7 +149,8 @@ def measure_dataset(dataset_name):
 
     images = experiment.draw_images(experiment.images, CHANGED_IMAGE_COUNT)
     f1 = experiment.compute_f1(images, observations, experiment.capture.ground_truth.select_images(images))
-    splits, results = experiment.draw_splits(images, CHANGED_SPLIT_COUNT), {}
+    splits = experiment.draw_splits(images, CHANGED_SPLIT_COUNT)
+    results = {}
     for name, change in CHANGES.items():
         observations, ground_truth = experiment.observe_images(images, change)
         loss = f1 - experiment.compute_f1(images, observations, ground_truth)

@@ -19,7 +19,7 @@ import numpy as np
 import onnxruntime
 import openvino
 import torch
-from common import ALL_DATASETS, copy_fixtures, locate_dataset, print_table
+from common import ALL_DATASETS, locate_dataset, print_table
 from ultralytics import YOLO
 
 import yolo_postopt
@@ -39,6 +39,7 @@ from yolo_postopt.structures.detections import Detections
 from yolo_postopt.structures.image_transform import create_letterbox
 from yolo_postopt.structures.model_spec import DEFAULT_CONF, InputSpec
 from yolo_postopt.study.config import TuningConfig
+from yolo_postopt.study.search.view_planning import capture_views
 from yolo_postopt.study.summary import summarize_evaluation
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -46,7 +47,9 @@ from helpers.task_models import write_model_and_data
 
 RUNTIMES = [("onnx", 32), ("openvino", 32), ("torchscript", 32), ("onnx", 16), ("openvino", 16)]
 TOLERANCE = Tolerance(score=0.001, pixels=0.1, size_fraction=0, unequal_fraction=0)  # in pixels of the original image
-SCENE_COUNT, TIMED_IMAGE_COUNT, MAP_CONF = 120, 60, 0.001
+SCENE_COUNT = 120
+TIMED_IMAGE_COUNT = 60
+MAP_CONF = 0.001
 ACCURACY_CASES = [*ALL_DATASETS, "crack-seg", "pose", "obb"]
 ACCURACY_CASES += [f"{name} format=onnx" for name in ("COCO", "scut-head", "fire")]  # their images have mixed shapes
 SPEED_CASES = [*ALL_DATASETS, "crack-seg", "BCCD pad=16", "NEU-DET format=onnx"]
@@ -63,23 +66,21 @@ class Case:
     """A model, its data, and a study on the val split. `name` is a dataset's, followed by any options of `tune`."""
 
     def __init__(self, name, directory):
-        name, *words = name.split()
-        self.directory, options = directory, dict(word.split("=") for word in words)
+        name, *argv = name.split()
+        options = dict(argument.split("=") for argument in argv)
+        self.directory = directory
         if name in ("pose", "obb"):
             weights, self.data = write_model_and_data(name, directory / "data", SCENE_COUNT)
             self.imgsz = YOLO(weights).overrides["imgsz"]
-        elif name == "crack-seg":
-            root, self.imgsz = copy_fixtures(), 224
-            weights, self.data = root / "models/crack-seg-yolo11n.pt", root / "crack-seg/data.yaml"
         else:
             weights, self.data, self.imgsz = locate_dataset(name)
-        self.weights, self.task = shutil.copyfile(weights, directory / "best.pt"), YOLO(weights).task
+        self.weights = shutil.copyfile(weights, directory / "best.pt")
+        self.task = YOLO(weights).task
         self.recipe = self.tune_recipe(**options)
         self.shape = self.recipe.input.export_imgsz or self.recipe.input.imgsz
-        self.source = ModelSource(
-            [self.weights], self.data, TuningConfig(split="test", **options), {"imgsz": self.imgsz}
-        )
-        self.files = self.source.split.files
+        self.config = TuningConfig(split="test", **options)
+        self.source = ModelSource.load([self.weights], self.data, config=self.config, arguments={"imgsz": self.imgsz})
+        self.files = self.source.model_split.split.files
 
     def tune_recipe(self, **options):
         arguments = {"imgsz": self.imgsz, "plots": False, "mlflow": False, "project": self.directory}
@@ -108,19 +109,18 @@ class Case:
 
     def _map_rows(self, rows, image_size):
         transform = create_letterbox((0, 0, *map(int, image_size)), InputSpec(self.shape, is_fixed=True))
-        return unpack_rows(rows, self.source.adapter.output_spec, transform)
+        return unpack_rows(rows, self.source.model_split.adapter.output_spec, transform)
 
     def run_predict(self, **arguments):
-        model, arguments = (
-            YOLO(self.weights),
-            {"postprocess": self.recipe, "rect": False, "verbose": False, **arguments},
-        )
+        model = YOLO(self.weights)
+        arguments = {"postprocess": self.recipe, "rect": False, "verbose": False, **arguments}
         return [convert_results(model.predict(file, **arguments)[0]) for file in self.files]
 
     def measure_accuracy(self, name):
         """Return one row of the agreement table, and one of the gain table."""
-        capture = self.source.capture_views(self.recipe.resolve_views())
-        self.image_sizes, objective = capture.candidates.image_sizes, create_objective(TuningConfig(), capture.names)
+        capture = self.source.model_split.capture_views(self.recipe.resolve_views())
+        self.image_sizes = capture.candidates.image_sizes
+        objective = create_objective(TuningConfig(), capture.names)
 
         def match(images):
             detections = Detections.concatenate(images)
@@ -133,22 +133,23 @@ class Case:
             metrics = summarize_evaluation(evaluation, capture, objective)
             return 100 * np.array([metrics.map, metrics.f1])
 
-        expected, expected_curve = self.run_predict(), self.run_predict(conf=MAP_CONF)
+        expected = self.run_predict()
+        expected_curve = self.run_predict(conf=MAP_CONF)
         if capture.compile(self.recipe, Mode.PREDICT).score_thresholds.min() < DEFAULT_CONF:
             expected = [image.replace(scores=raise_low_scores(image.scores)) for image in expected]
-        expected_map, cells = score(Evaluation(match(expected_curve), match(expected)))[0], []
+        expected_map = score(Evaluation(match(expected_curve), match(expected)))[0]
+        cells = []
         for export_format, quantize in RUNTIMES:
             arguments = {"format": export_format, "quantize": quantize, "postprocess": self.recipe}
             curve_path = self.export_model(**arguments, conf=MAP_CONF)
             curve = self.run_export(curve_path)
             actual = self.run_export(self.export_model(**arguments)) if quantize == 32 else curve
-            metrics, agreement = score(Evaluation(match(curve), match(actual))), Agreement(TOLERANCE)
-            for pair in zip(expected, actual, strict=True) if quantize == 32 else ():
-                agreement = agreement.add_image(*pair)
-            images = f"{agreement.equal_image_count}/{agreement.image_count}, " if quantize == 32 else ""
+            metrics = score(Evaluation(match(curve), match(actual)))
+            images = f"{format_agreement(expected, actual)}, " if quantize == 32 else ""
             cells.append(f"{images}{metrics[0] - expected_map:+.3f}")
             if (export_format, quantize) == RUNTIMES[0]:
-                exported, exported_path = metrics, curve_path
+                exported = metrics
+                exported_path = curve_path
 
         # Stock's mAP is with val's looser NMS, which gives the higher figure.
         stock_path = self.export_model(nms=True, conf=MAP_CONF, iou=0.7, max_det=300)
@@ -160,7 +161,7 @@ class Case:
                 100 * YOLO(path).val(data=self.data, split="test", plots=False, project=self.directory).seg.map
                 for path in (exported_path, stock_path)
             )
-        plain_capture, view_space = self.source.load_capture()
+        plain_capture, view_space = capture_views(self.source, self.config)
         baseline = score(Replay(plain_capture, BASELINE_VIEW_INDICES).evaluate(view_space.create_baseline()))
         gains = zip(score(Replay(capture).evaluate(self.recipe)) - baseline, exported - stock, strict=True)
         steps = " ".join(step.name for step in self.recipe.steps) + f", pad={self.recipe.input.pad}"
@@ -180,7 +181,8 @@ class Case:
         ]
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
-        sessions, seconds = [onnxruntime.InferenceSession(path, options) for path in paths], []
+        sessions = [onnxruntime.InferenceSession(path, options) for path in paths]
+        seconds = []
         for file in self.files[:TIMED_IMAGE_COUNT]:
             create_input = cache(lambda *shape, file=file: onnx_client.letterbox_image(cv2.imread(file), *shape)[0])
             repeats = [
@@ -190,6 +192,14 @@ class Case:
             seconds.append(np.min(repeats, axis=0))
         raw, *others = 1000 * np.mean(seconds, axis=0)
         return [name, "x".join(map(str, self.shape)), f"{raw:.1f}", *(f"{value / raw - 1:+.1%}" for value in others)]
+
+
+def format_agreement(expected, actual):
+    """Return how many images have the same boxes in both lists of detections, as `equal/total`."""
+    agreement = Agreement(TOLERANCE)
+    for expected_image, actual_image in zip(expected, actual, strict=True):
+        agreement = agreement.add_image(expected_image, actual_image)
+    return f"{agreement.equal_image_count}/{agreement.image_count}"
 
 
 def measure_seconds(session, tensor):
@@ -208,7 +218,8 @@ def measure_cases(method, names):
 
 def main():
     yolo_postopt.register()
-    parts, names = sys.argv[1:2] or ("accuracy", "speed"), sys.argv[2:]
+    parts = sys.argv[1:2] or ("accuracy", "speed")
+    names = sys.argv[2:]
     if "accuracy" in parts:
         rows = measure_cases(Case.measure_accuracy, names or ACCURACY_CASES)
         agreement_rows, gain_rows = zip(*rows, strict=True)

@@ -12,11 +12,14 @@ import numpy as np
 from common import (
     ALL_DATASETS,
     capture_dataset,
+    capture_models,
     compute_metrics,
     generate_splits,
     locate_dataset,
+    parse_count_argument,
     print_table,
     run_holdout_studies,
+    select_arguments,
 )
 from priors import exclude_from_prior
 from safety import COPY_COUNT, SCENE_COUNT, write_copies
@@ -27,7 +30,6 @@ from yolo_postopt.evaluation.metrics.resampled import ResampledMetrics
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.inference.plan import Mode
-from yolo_postopt.sources.model import ModelSource
 from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.runner import run_study
 
@@ -35,8 +37,9 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from helpers.certification import CURVES, get_significance, simulate_certification
 
 DEFAULT_DATASETS = ("NEU-DET", "BCCD", "hardhat", "fire")
-SPLIT_COUNT = next((int(word) for word in sys.argv[1:] if word.isdecimal()), 100)
-TRIAL_COUNT, MAX_IMAGE_COUNT = 12, 300
+SPLIT_COUNT = parse_count_argument(100)
+TRIAL_COUNT = 12
+MAX_IMAGE_COUNT = 300
 CLASS_SPLIT_COUNT = 30
 DRAW_COUNT = 4_000
 COPIES_TARGET_RATIO = 0.6  # 12 scenes can prove little
@@ -51,12 +54,14 @@ def list_cases(capture, baseline, ratio=1.0):
     """Return options by name. The targets are `ratio` times what stock NMS reaches, rounded down to 0.05."""
     matches = Replay(capture, BASELINE_VIEW_INDICES).evaluate(baseline).thresholded_matches
     counts = ConfusionCounts.from_matches(matches, ResamplingWeights.from_capture(capture))
-    metrics, class_recalls = counts.compute_metrics(), counts.compute_class_metrics()["recall"][0]
+    metrics = counts.compute_metrics()
+    class_recalls = counts.compute_class_metrics()["recall"][0]
 
     def get_target(value):
         return float(np.floor(ratio * value * 20) / 20)
 
-    recall, precision = metrics["recall"][0], metrics["precision"][0]
+    recall = metrics["recall"][0]
+    precision = metrics["precision"][0]
     class_id = np.argsort(-counts.ground_truth[0])[:2][-1]  # the second most frequent class, if there are several
     per_class = {capture.names[class_id]: get_target(class_recalls[class_id] - 0.1)}
     return {
@@ -77,11 +82,13 @@ def compute_hindsight_value(recipe, capture, constraint):
     matches = Replay(capture, BASELINE_VIEW_INDICES).match(recipe, Mode.PREDICT_CURVE).select_thresholdable()
     classes = capture.counted_ground_truth.classes
     if constraint.class_id is not None:
-        matches, classes = matches.take(matches.classes == constraint.class_id), classes[classes == constraint.class_id]
+        matches = matches.take(matches.classes == constraint.class_id)
+        classes = classes[classes == constraint.class_id]
     true_positives = matches.is_true_positive.cumsum()
     curves = {"recall": true_positives / len(classes), "precision": true_positives / np.arange(1, len(matches) + 1)}
-    is_met = curves.pop(constraint.metric) >= constraint.target
-    return curves.popitem()[1][is_met].max() if is_met.any() else np.nan
+    is_met = curves[constraint.metric] >= constraint.target
+    other_metric = "precision" if constraint.metric == "recall" else "recall"
+    return curves[other_metric][is_met].max() if is_met.any() else np.nan
 
 
 def are_constraints_reached(outcome, holdout):
@@ -97,12 +104,14 @@ def run_case(tuning, view_space, holdout, options):
     if outcome.results.verdict == "infeasible":
         return None
     matches = Replay(holdout, outcome.view_indices).evaluate(outcome.recipe).thresholded_matches
-    resamples, constraints = ResamplingWeights.from_capture(holdout), outcome.objective.constraints
+    resamples = ResamplingWeights.from_capture(holdout)
+    constraints = outcome.objective.constraints
     holds = are_constraints_reached(outcome, holdout)
     first = constraints.items[0]
     if constraints.level == "image":
         return holds, np.nan, np.nan
-    counts, name = ConfusionCounts.from_matches(matches, resamples), options["objective"]
+    counts = ConfusionCounts.from_matches(matches, resamples)
+    name = options["objective"]
     is_pooled = first.class_id is None
     value = counts.compute_metrics()[name][0] if is_pooled else counts.compute_class_metrics()[name][0, first.class_id]
     recipes = outcome.recipe, view_space.create_baseline()
@@ -122,7 +131,8 @@ def print_results(title, cases, runs_by_case):
 
 def measure_images(dataset_name):
     capture, view_space = capture_dataset(dataset_name)
-    cases, image_count = list_cases(capture, view_space.create_baseline()), min(len(capture) // 2, MAX_IMAGE_COUNT)
+    cases = list_cases(capture, view_space.create_baseline())
+    image_count = min(len(capture) // 2, MAX_IMAGE_COUNT)
     runs_by_case = {name: [] for name in cases}
     for tuning, holdout in generate_splits(capture, SPLIT_COUNT, image_count):
         for name, options in cases.items():
@@ -160,14 +170,15 @@ def measure_default_studies(dataset_name):
 
 
 def measure_copies(dataset_name):
-    (capture, view_space), (weights, _, imgsz) = capture_dataset(dataset_name), locate_dataset(dataset_name)
+    capture, view_space = capture_dataset(dataset_name)
+    weights, _, imgsz = locate_dataset(dataset_name)
     cases = list_cases(capture, view_space.create_baseline(), COPIES_TARGET_RATIO)
     runs_by_case = {name: [] for name in cases}
     for rng in map(np.random.default_rng, range(SPLIT_COUNT)):
         copied_images, holdout_images = np.split(rng.permutation(len(capture)), [SCENE_COUNT])
         with tempfile.TemporaryDirectory() as directory:
             data = write_copies([capture.files[image] for image in copied_images], capture.names, Path(directory), rng)
-            copies, view_space = ModelSource([weights], data, TuningConfig(pad=0), {"imgsz": imgsz}).load_capture()
+            copies, view_space = capture_models([weights], data, TuningConfig(pad=0), {"imgsz": imgsz})
         holdout = capture.select_images(np.sort(holdout_images))
         for name, options in cases.items():
             runs_by_case[name].append(run_case(copies, view_space, holdout, options))
@@ -184,7 +195,8 @@ def measure_class_intervals(dataset_name):
         metrics = ResampledMetrics(evaluation, resamples).compute_class_metrics()
         for row, name in product(run.outcome.results.classes, records):
             if min(row.ground_truth_count, resamples.ground_truth_counts[0, row.id]) >= 10:
-                estimate, actual = row.expected[name], metrics[name][0, row.id]
+                estimate = row.expected[name]
+                actual = metrics[name][0, row.id]
                 records[name].append((estimate.value - actual, estimate.low <= actual <= estimate.high))
     rows = [[name, *(f"{100 * mean:.1f}" for mean in np.mean(items, axis=0))] for name, items in records.items()]
     print_table(f"{dataset_name}, figures per class", ["", "expected minus actual", "covered, %"], *rows)
@@ -207,10 +219,11 @@ MODES = {
 }
 
 if __name__ == "__main__":
-    modes = [word for word in sys.argv[1:] if word in (*MODES, "simulation")] or [*MODES, "simulation"]
+    modes = select_arguments([*MODES, "simulation"]) or [*MODES, "simulation"]
     if "simulation" in modes:
         measure_false_certification()
-    for mode in filter(MODES.__contains__, modes):
-        for dataset_name in [word for word in sys.argv[1:] if word in ALL_DATASETS] or DEFAULT_DATASETS:
+    dataset_modes = [mode for mode in modes if mode in MODES]
+    for mode in dataset_modes:
+        for dataset_name in select_arguments(ALL_DATASETS) or DEFAULT_DATASETS:
             exclude_from_prior(dataset_name)
             MODES[mode](dataset_name)

@@ -12,7 +12,15 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from common import ALL_DATASETS, DATASETS, locate_dataset, measure_command_seconds, measure_in_turn, print_table
+from common import (
+    ALL_DATASETS,
+    DATASETS,
+    locate_dataset,
+    measure_command_seconds,
+    measure_in_turn,
+    print_table,
+    select_arguments,
+)
 from ultralytics import YOLO
 
 import yolo_postopt
@@ -20,12 +28,13 @@ from yolo_postopt.integrations.ultralytics.model.loading import load_adapter
 
 REPEAT_COUNT = 3
 PREDICT_IMAGE_COUNT = 60
-DATASET_NAMES = [word for word in sys.argv[1:] if word in ALL_DATASETS] or [*DATASETS, "hardhat"]
+DATASET_NAMES = select_arguments(ALL_DATASETS) or [*DATASETS, "hardhat"]
 # Prints the milliseconds of `Recipe.load`, and of the first and the second `apply`.
 FIRST_APPLY = """
 import sys, timeit, numpy as np
 from yolo_postopt import Recipe
-output, recipes = np.load(sys.argv[2]), []
+output = np.load(sys.argv[2])
+recipes = []
 load = lambda: recipes.append(Recipe.load(sys.argv[1]))
 apply = lambda: recipes[0].apply([output], image_shape=(224, 224))
 print(*(f"{1000 * timeit.timeit(call, number=1):.1f}" for call in (load, apply, apply)))
@@ -60,7 +69,8 @@ def measure_postprocessing(dataset_name, recipes, **arguments):
 
 def tune_recipe(dataset_name):
     """Return the file of a default study's recipe."""
-    if not (path := Path(dataset_name, "recipe.yaml").resolve()).exists():
+    path = Path(dataset_name, "recipe.yaml").resolve()
+    if not path.exists():
         weights, data, imgsz = locate_dataset(dataset_name)
         yolo_postopt.tune(weights, data, imgsz=imgsz, project=Path.cwd(), name=dataset_name, mlflow=False)
     return path
@@ -68,21 +78,25 @@ def tune_recipe(dataset_name):
 
 def time_commands(dataset_name):
     """Each command has a new cache and a new MLflow database, except for the second study."""
-    (weights, data, imgsz), recipe = locate_dataset(dataset_name), tune_recipe(dataset_name)
-    arguments, directories = (f"model={weights}", f"data={data}", f"imgsz={imgsz}", f"project={Path.cwd()}"), []
+    weights, data, imgsz = locate_dataset(dataset_name)
+    recipe = tune_recipe(dataset_name)
+    arguments = [f"model={weights}", f"data={data}", f"imgsz={imgsz}", f"project={Path.cwd()}"]
+    directories = []
 
-    def run_command(*words, is_first=True):
-        directories.append(tempfile.mkdtemp(dir=Path.cwd()) if is_first else directories[-1])
+    def run_command(*argv, is_first=True):
+        if is_first:
+            directories.append(tempfile.mkdtemp(dir=Path.cwd()))
         with contextlib.chdir(directories[-1]):
-            measure_command_seconds(*words, *arguments, YOLO_POSTOPT_CACHE=directories[-1])
+            measure_command_seconds(*argv, *arguments, YOLO_POSTOPT_CACHE=directories[-1])
 
-    seconds = measure_in_turn({
+    calls = {
         "val": partial(run_command, "yolo", "val"),
         "tune": partial(run_command, "yolo-postopt", "tune"),
         "tune again": partial(run_command, "yolo-postopt", "tune", is_first=False),
         "check": partial(run_command, "yolo-postopt", "check", f"postprocess={recipe}"),
         "compare": partial(run_command, "yolo-postopt", "compare", f"postprocess=nms,{recipe}"),
-    })  # fmt: skip
+    }
+    seconds = measure_in_turn(calls)
     return [dataset_name, *(f"{value:.1f} ({value / seconds['val']:.2f}x)" for value in seconds.values())]
 
 
@@ -93,13 +107,16 @@ def measure_commands():
 
 def measure_startup():
     """The time to compile is the difference between a first `yolo predict` with an empty cache and a second one."""
-    (weights, data, _), recipe = locate_dataset("NEU-DET"), tune_recipe("NEU-DET")
-    image, caches = min((data.parent / "images/test").iterdir()), []
+    weights, data, _ = locate_dataset("NEU-DET")
+    recipe = tune_recipe("NEU-DET")
+    image = min((data.parent / "images/test").iterdir())
+    caches = []
 
     def run_predict(postprocess, is_first):
-        caches.append(tempfile.mkdtemp(dir=Path.cwd()) if is_first else caches[-1])
-        words = f"model={weights}", f"source={image}", f"postprocess={postprocess}", "save=False"
-        measure_command_seconds("yolo", "predict", *words, NUMBA_CACHE_DIR=caches[-1])
+        if is_first:
+            caches.append(tempfile.mkdtemp(dir=Path.cwd()))
+        argv = [f"model={weights}", f"source={image}", f"postprocess={postprocess}", "save=False"]
+        measure_command_seconds("yolo", "predict", *argv, NUMBA_CACHE_DIR=caches[-1])
 
     rows = [["--help, s", f"{min(measure_command_seconds('yolo-postopt', '--help') for _ in range(5)):.2f}"]]
     for name, postprocess in (("nms", "nms"), ("auto", "auto"), ("tuned", recipe)):
@@ -122,7 +139,7 @@ MODES = {"startup": measure_startup, "commands": measure_commands, "postprocessi
 def main():
     yolo_postopt.register()
     with tempfile.TemporaryDirectory() as working_directory, contextlib.chdir(working_directory):
-        for mode in [word for word in sys.argv[1:] if word in MODES] or MODES:
+        for mode in select_arguments(MODES) or MODES:
             MODES[mode]()
 
 

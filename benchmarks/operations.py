@@ -20,13 +20,16 @@ BOX_COUNTS = (10, 1_000, 30_000)
 CLASS_COUNTS = (1, 80, 1_200)
 SAMPLE_IMAGE_COUNT = 30
 BUDGET_SECONDS = 0.1
-NMS_IOU, WBF_IOU = 0.7, 0.55  # the defaults of `ops.nms` and `ops.wbf`
+NMS_IOU = 0.7  # the default of `ops.nms`
+WBF_IOU = 0.55  # the default of `ops.wbf`
 
 
 def generate_synthetic_input(box_count, class_count, is_crowded):
     """Return clusters of about ten boxes: within 640 pixels if `is_crowded`, else so sparse that few overlap."""
-    rng, object_count = np.random.default_rng(box_count + class_count), max(box_count // 10, 2)
-    object_ids, image_side = rng.integers(0, object_count, box_count), 640 if is_crowded else 200 * object_count**0.5
+    rng = np.random.default_rng(box_count + class_count)
+    object_count = max(box_count // 10, 2)
+    object_ids = rng.integers(0, object_count, box_count)
+    image_side = 640 if is_crowded else 200 * object_count**0.5
     corners = rng.uniform(20, image_side, (object_count, 2))[object_ids] + rng.normal(0, 3, (box_count, 2))
     sizes = rng.uniform(20, 80, (object_count, 2))[object_ids] * rng.uniform(0.9, 1.1, (box_count, 2))
     scores = rng.uniform(0.04, 1, box_count).astype(np.float32) ** 2
@@ -38,7 +41,10 @@ def sample_real_inputs(dataset_name):
     """Yield the candidates of about `SAMPLE_IMAGE_COUNT` images, shuffled because a network's output is unsorted."""
     candidates = capture_dataset(dataset_name, ("val",))[0].candidates.detections
     images = range(0, candidates.image_count, candidates.image_count // SAMPLE_IMAGE_COUNT)
-    for detections in filter(len, map(candidates.select_image, images)):
+    for image in images:
+        detections = candidates.select_image(image)
+        if not len(detections):
+            continue
         order = np.random.default_rng(0).permutation(len(detections))
         yield detections.boxes[order], detections.scores[order], detections.classes[order]
 
@@ -49,10 +55,12 @@ def convert_to_xywh(boxes):
 
 def create_nms_calls(boxes, scores, classes):
     offset_boxes = boxes + (classes[:, None] * (boxes.max() + 1)).astype(np.float32)  # powerboxes is class-agnostic
-    float64_scores, int32_classes = scores.astype(np.float64), classes.astype(np.int32)
+    float64_scores = scores.astype(np.float64)
+    int32_classes = classes.astype(np.int32)
     xywh = convert_to_xywh(boxes).astype(np.float64)
     tensors = [torch.tensor(array) for array in (boxes, scores, classes)]
-    rows, shifted_boxes = np.column_stack([boxes, scores, classes]).astype(np.float32), boxes - boxes.min(initial=0)
+    rows = np.column_stack([boxes, scores, classes]).astype(np.float32)
+    shifted_boxes = boxes - boxes.min(initial=0)
     return {
         PACKAGE_NAME: lambda: ops.nms(boxes, scores, classes),
         "powerboxes": lambda: powerboxes.nms(offset_boxes, float64_scores, NMS_IOU, 0.0),

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from common import capture_dataset, evaluate_on_holdout, generate_splits, locate_dataset, print_table
+from common import capture_dataset, capture_models, evaluate_on_holdout, generate_splits, locate_dataset, print_table
 from priors import exclude_from_prior
 from ultralytics.data.utils import img2label_paths
 
@@ -20,13 +20,15 @@ from yolo_postopt.evaluation.capture import BASELINE_VIEW_INDICES
 from yolo_postopt.evaluation.metrics.counts import ConfusionCounts
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
-from yolo_postopt.sources.model import ModelSource
 from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.runner import run_study
 
 RARE_CLASS_DATASETS = ("BCCD", "NEU-DET", "hardhat")
 SPLIT_COUNT = 2
-STUDY_COUNT, SCENE_COUNT, COPY_COUNT, NOISE_SIGMA = 40, 12, 5, 5
+STUDY_COUNT = 40
+SCENE_COUNT = 12
+COPY_COUNT = 5
+NOISE_SIGMA = 5
 
 
 def limit_class(capture, class_id, box_count):
@@ -72,7 +74,8 @@ def write_copies(image_paths, names, directory, rng):
         (directory / subdirectory).mkdir()
     source_paths = image_paths * COPY_COUNT
     for image_path, label_path in zip(source_paths, img2label_paths(source_paths), strict=True):
-        image, stem = cv2.imread(image_path), f"{rng.integers(16**8):08x}"
+        image = cv2.imread(image_path)
+        stem = f"{rng.integers(16**8):08x}"
         noisy_image = (image + rng.normal(0, NOISE_SIGMA, (*image.shape[:2], 1))).clip(0, 255).astype(np.uint8)
         cv2.imwrite(str(directory / f"images/{stem}.jpg"), noisy_image)
         shutil.copy(label_path, directory / f"labels/{stem}.txt")
@@ -82,19 +85,22 @@ def write_copies(image_paths, names, directory, rng):
 
 def measure_copies():
     exclude_from_prior("NEU-DET")
-    (capture, _), (weights, _, imgsz) = capture_dataset("NEU-DET"), locate_dataset("NEU-DET")
+    capture, _ = capture_dataset("NEU-DET")
+    weights, _, imgsz = locate_dataset("NEU-DET")
     records_by_metric: dict[str, list[tuple[float, float, bool]]] = {"objective": [], "map": [], "f1": []}
     group_counts = []
     for rng in map(np.random.default_rng, range(STUDY_COUNT)):
         copied_images, holdout_images = np.split(rng.permutation(len(capture)), [SCENE_COUNT])
         with tempfile.TemporaryDirectory() as directory:
             data = write_copies([capture.files[image] for image in copied_images], capture.names, Path(directory), rng)
-            copies, view_space = ModelSource([weights], data, TuningConfig(pad=0), {"imgsz": imgsz}).load_capture()
-        outcome, holdout = run_study(copies, view_space, TuningConfig()), capture.select_images(np.sort(holdout_images))
+            copies, view_space = capture_models([weights], data, TuningConfig(pad=0), {"imgsz": imgsz})
+        outcome = run_study(copies, view_space, TuningConfig())
+        holdout = capture.select_images(np.sort(holdout_images))
         run = evaluate_on_holdout(outcome, view_space.create_baseline(), holdout)
         group_counts.append(outcome.results.group_count)
         for metric, records in records_by_metric.items():
-            estimate, gain = outcome.results.expected_gain[metric], run.tuned[metric] - run.baseline[metric]
+            estimate = outcome.results.expected_gain[metric]
+            gain = run.tuned[metric] - run.baseline[metric]
             records.append((estimate.value, gain, estimate.low <= gain <= estimate.high))
     rows = [["", "estimated", "actual", f"covered of {STUDY_COUNT}"]]
     for metric, records in records_by_metric.items():

@@ -11,7 +11,7 @@ import numpy as np
 
 from yolo_postopt import Recipe
 from yolo_postopt.evaluation.storage import load_capture, save_capture
-from yolo_postopt.structures.model_spec import DEFAULT_IOU, InputSpec
+from yolo_postopt.structures.model_spec import DEFAULT_IOU
 from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.runner import run_study
 from yolo_postopt.study.search.view_space import ViewSearchSpace
@@ -30,13 +30,14 @@ def generate_batches(capture, image_count):
 
 
 def measure_study(capture_directory):
-    start, capture = time.perf_counter(), load_capture(capture_directory)
+    start = time.perf_counter()
+    capture = load_capture(capture_directory)
     if capture is None:
         sys.exit(f"capture_directory={capture_directory} is missing or damaged")
     predict_iou = capture.model_spec.predict_iou
     input_config = {} if predict_iou == DEFAULT_IOU else {"predict_iou": predict_iou}
     template = Recipe(steps=[], input=input_config, names=capture.names)
-    run_study(capture, ViewSearchSpace.from_model(template, InputSpec((640, 640))), TuningConfig())
+    run_study(capture, ViewSearchSpace(template), TuningConfig())
     peak_gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(f"{len(capture)} images: {time.perf_counter() - start:.0f} s, peak resident memory {peak_gigabytes:.2f} GB")
 

@@ -7,7 +7,8 @@ import numpy as np
 from yolo_postopt.structures.detections import Detections
 
 OPPOSITE_SLICES = {"large": "small", "small": "large", "sparse": "crowded", "crowded": "sparse"}
-SLICE_FRACTION, MIN_SLICE_IMAGE_COUNT = 0.25, 30
+SLICE_FRACTION = 0.25
+MIN_SLICE_IMAGE_COUNT = 30
 
 
 def measure_sizes(capture):

@@ -13,7 +13,9 @@ from yolo_postopt.demo.scenes import write_dataset
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from helpers.task_models import write_model_and_data
 
-SCENE_COUNT, TRIAL_COUNT = 80, 30
+SCENE_COUNT = 80
+TRIAL_COUNT = 30
+STUDY_OPTIONS = {"holdout": "test", "trials": TRIAL_COUNT, "pad": 0, "plots": False, "mlflow": False}
 
 
 def create_cases(directory):
@@ -34,10 +36,7 @@ def main():
     rows = [["", "mAP50-95", "F1"]]
     with tempfile.TemporaryDirectory() as directory:
         for row_name, (weights, data, arguments) in create_cases(Path(directory)).items():
-            study = yolo_postopt.tune(
-                weights, data, holdout="test", trials=TRIAL_COUNT, pad=0, plots=False, mlflow=False, project=directory,
-                **arguments,
-            )  # fmt: skip
+            study = yolo_postopt.tune(weights, data, project=directory, **STUDY_OPTIONS, **arguments)
             baseline, tuned = (study.results["holdout"][key] for key in ("baseline", "tuned"))
             rows.append([row_name, *(f"{baseline[metric]:.1%} to {tuned[metric]:.1%}" for metric in ("map", "f1"))])
     print_table(f"Holdout split, trials={TRIAL_COUNT}, pad=0", *rows)

@@ -59,14 +59,16 @@ def create_baseline_evaluator(dataset_name):
 
 def create_replay_evaluator(capture):
     """Return a function that computes the same AP from `capture`. The `nms` preset uses `DEFAULT_IOU` in val."""
-    replay, resamples = Replay(capture, keeps_chunks=True), ResamplingWeights.from_capture(capture)
+    replay = Replay(capture, keeps_chunks=True)
+    resamples = ResamplingWeights.from_capture(capture)
     recipe = Recipe.load("nms")
     return lambda: compute_average_precision(replay.match(recipe), resamples)
 
 
 def run_timed_study(capture, view_space, config, evaluate_baseline):
     """Return the mean seconds of `evaluate_baseline`, and the trials. Both are interleaved, as CPU speed drifts."""
-    baseline_seconds, trial_indices = [], count()
+    baseline_seconds = []
+    trial_indices = count()
 
     def time_baseline(trial):
         if next(trial_indices) % BASELINE_INTERVAL == 0:
@@ -82,7 +84,8 @@ def format_timings(baseline_seconds, seconds):
 
 def measure_dataset(dataset_name):
     capture, view_space = capture_dataset(dataset_name, ("val",))
-    evaluate_baseline, evaluate_replay = create_baseline_evaluator(dataset_name), create_replay_evaluator(capture)
+    evaluate_baseline = create_baseline_evaluator(dataset_name)
+    evaluate_replay = create_replay_evaluator(capture)
     evaluate_baseline()  # warm-up
     evaluate_replay()
     timings = [

@@ -29,12 +29,15 @@ from yolo_postopt.ops.validation import validate_detections
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.model_spec import DEFAULT_MAX_DET
 
-SPLIT_COUNT, TRIAL_COUNT = 10, 40
+SPLIT_COUNT = 10
+TRIAL_COUNT = 40
 MULTI_PASS_DATASETS = ("NEU-DET", "BCCD")
 BORDER_PIXELS = 3
 TILE_SIZES = {"BCCD": 640, "NEU-DET": 200}
-TILE_OVERLAP, TILE_CONF = 0.2, 0.05
-MOSAIC_COUNT, GRID_SIZE = 6, 4
+TILE_OVERLAP = 0.2
+TILE_CONF = 0.05
+MOSAIC_COUNT = 6
+GRID_SIZE = 4
 NMS_RECIPE = Recipe.load("nms")
 
 
@@ -43,14 +46,15 @@ def compute_map_percent(detections, capture):
     return 100 * compute_map(matches, ResamplingWeights.from_capture(capture))["map"][0]
 
 
-def run_recipe(recipe, capture, sources, mode=Mode.VAL):
-    """Return the unthresholded detections of `recipe`, whose views are these `sources` of the capture."""
-    return run_plan(capture.compile(recipe, mode), capture.select_views(sources).candidates)
+def run_recipe(recipe, capture, view_indices, mode=Mode.VAL):
+    """Return the unthresholded detections of `recipe`, whose views have these indices in the capture."""
+    return run_plan(capture.compile(recipe, mode), capture.select_views(view_indices).candidates)
 
 
-def count_false_negatives(recipe, capture, sources, min_precision):
+def count_false_negatives(recipe, capture, view_indices, min_precision):
     """Count at the lowest threshold that reaches `min_precision` in predict: at the image border, and elsewhere."""
-    ground_truth, detections = capture.ground_truth, run_recipe(recipe, capture, sources, Mode.PREDICT_CURVE)
+    ground_truth = capture.ground_truth
+    detections = run_recipe(recipe, capture, view_indices, Mode.PREDICT_CURVE)
     matches = Matches.merge([match_detections(detections, capture)])
     precisions = matches.is_true_positive.cumsum() / np.arange(1, len(matches) + 1)
     score_threshold = matches.scores[np.flatnonzero(precisions >= min_precision)[-1]]
@@ -80,13 +84,16 @@ def measure_passes():
         exclude_from_prior(dataset_name)
         capture, view_space = capture_dataset(dataset_name, passes=3)
         runs = run_holdout_studies(capture, view_space, SPLIT_COUNT, trials=TRIAL_COUNT)
-        false_negative_counts, time_ratios = [], []
+        false_negative_counts = []
+        time_ratios = []
         for outcome, holdout, baseline, _ in runs:
             false_negative_counts.append(
                 count_false_negatives(NMS_RECIPE, holdout, BASELINE_VIEW_INDICES, baseline["precision"] - 1e-9)
                 + count_false_negatives(outcome.recipe, holdout, outcome.view_indices, baseline["precision"])
             )
-            forward_milliseconds = sum(view_space.forward_milliseconds[source] for source in outcome.view_indices)
+            forward_milliseconds = sum(
+                view_space.forward_milliseconds[view_index] for view_index in outcome.view_indices
+            )
             time_ratios.append(outcome.results.milliseconds.tuned / forward_milliseconds)
         mean_counts = np.mean(false_negative_counts, axis=0)
         print_table(
@@ -103,7 +110,8 @@ def measure_passes():
 
 def fuse_with_ensemble_boxes(members, capture, iou_threshold):
     """Return `capture` with the fused detections of `members` as its candidates. The images must be square."""
-    image_sizes, fused = capture.candidates.image_sizes, []
+    image_sizes = capture.candidates.image_sizes
+    fused = []
     for image, image_side in enumerate(image_sizes[:, 0]):
         per_member = [member.select_image(image) for member in members]
         boxes, scores, classes = weighted_boxes_fusion(
@@ -122,8 +130,8 @@ def measure_ensembles():
     capture, view_space = capture_dataset("NEU-DET", weights_names=weights_names)
     holdouts = [holdout for _, holdout in generate_splits(capture, SPLIT_COUNT)]
     best_single_map = max(
-        np.mean([compute_map_percent(run_recipe(NMS_RECIPE, holdout, (source,)), holdout) for holdout in holdouts])
-        for source in (0, 1)
+        np.mean([compute_map_percent(run_recipe(NMS_RECIPE, holdout, (view_index,)), holdout) for holdout in holdouts])
+        for view_index in (0, 1)
     )
     rows = []
     for model_count in (2, 3):
@@ -133,7 +141,7 @@ def measure_ensembles():
         runs = run_holdout_studies(capture, subspace, SPLIT_COUNT, trials=TRIAL_COUNT)
         ensemble_map = 100 * np.mean([run.tuned["map"] for run in runs])
         rows.append([f"{model_count} models", f"{ensemble_map - best_single_map:+.2f}"])
-    members = [run_recipe(NMS_RECIPE, capture, (source,)) for source in (0, 1)]
+    members = [run_recipe(NMS_RECIPE, capture, (view_index,)) for view_index in (0, 1)]
     for iou_threshold in (0.6, 0.7, 0.8):
         splits = generate_splits(fuse_with_ensemble_boxes(members, capture, iou_threshold), SPLIT_COUNT)
         fused_map = np.mean([compute_map_percent(holdout.candidates.detections, holdout) for _, holdout in splits])
@@ -143,7 +151,9 @@ def measure_ensembles():
 
 def create_mosaics(capture):
     """Return `MOSAIC_COUNT` grids of the capture's images, with their ground truth and their sizes."""
-    images, ground_truth, (width, height) = [], [], capture.candidates.image_sizes[0]
+    width, height = capture.candidates.image_sizes[0]
+    images = []
+    ground_truth = []
     for grid in np.arange(MOSAIC_COUNT * GRID_SIZE**2).reshape(MOSAIC_COUNT, GRID_SIZE, GRID_SIZE):
         images.append(np.vstack([np.hstack([cv2.imread(capture.files[image]) for image in row]) for row in grid]))
         targets = capture.select_images(grid.ravel()).ground_truth
@@ -163,7 +173,8 @@ def compare_with_sahi(dataset_name, tile_size):
     images, ground_truth, image_sizes = create_mosaics(capture)
     views = [{"tile": {"size": tile_size, "overlap": TILE_OVERLAP}}]
     recipe = Recipe(views=views, steps=[{"nms": {"iou": 0.5}}, "vote"])  # SAHI also merges at 0.5
-    model, forward_seconds = YOLO(weights), []
+    model = YOLO(weights)
+    forward_seconds = []
     sahi_model = AutoDetectionModel.from_pretrained(
         "ultralytics", str(weights), confidence_threshold=TILE_CONF, image_size=imgsz
     )
@@ -189,7 +200,8 @@ def compare_with_sahi(dataset_name, tile_size):
         start = time.perf_counter()
         detections = Detections.concatenate([predict_image(image) for image in images])
         seconds = time.perf_counter() - start
-        candidates, files = Candidates.from_detections(detections, image_sizes), ("",) * len(images)
+        candidates = Candidates.from_detections(detections, image_sizes)
+        files = ("",) * len(images)
         mosaic_capture = Capture(
             candidates, ground_truth, capture.model_spec, files, ap_integration=capture.ap_integration
         )

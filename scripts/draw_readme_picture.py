@@ -33,8 +33,9 @@ def select_scene(baseline_errors: ErrorAnalysis, tuned_errors: ErrorAnalysis) ->
 def main() -> None:
     recipe = Recipe.load(ROOT / "mlruns_example" / "demo" / "recipe.yaml")
     with tempfile.TemporaryDirectory() as directory:
-        source = ModelSource([WEIGHTS], write_dataset(Path(directory), SCENE_COUNTS), TuningConfig(split="test"), {})
-        capture = source.capture_views([View(), View(pad=recipe.input_config.pad)])
+        data = write_dataset(Path(directory), SCENE_COUNTS)
+        source = ModelSource.load([WEIGHTS], data, config=TuningConfig(split="test"), arguments={})
+        capture = source.model_split.capture_views([View(), View(pad=recipe.input_config.pad)])
         baseline_errors = ErrorAnalysis.from_recipe(Recipe.load("nms"), capture, (0,))
         tuned_errors = ErrorAnalysis.from_recipe(recipe, capture, (1,))
         scene_index = select_scene(baseline_errors, tuned_errors)

@@ -23,10 +23,27 @@ def main() -> None:
         YAML.save(directory / "seeds.yaml", {**architecture, "scales": {"n": [0.33, 0.125, 768]}})
         model = YOLO(directory / "seeds.yaml")
         model.train(
-            data=data, imgsz=scenes.SIZE, epochs=18, batch=16, nbs=16, optimizer="AdamW", lr0=0.004,
-            warmup_epochs=1, warmup_bias_lr=0.0, mosaic=0.0, scale=0.2, hsv_h=0.0, hsv_s=0.1, hsv_v=0.1, flipud=0.5,
-            val=False, plots=False, cache=True, project=directory, device="cpu",
-        )  # fmt: skip
+            data=data,
+            imgsz=scenes.SIZE,
+            epochs=18,
+            batch=16,
+            nbs=16,
+            optimizer="AdamW",
+            lr0=0.004,
+            warmup_epochs=1,
+            warmup_bias_lr=0.0,
+            mosaic=0.0,
+            scale=0.2,
+            hsv_h=0.0,
+            hsv_s=0.1,
+            hsv_v=0.1,
+            flipud=0.5,
+            val=False,
+            plots=False,
+            cache=True,
+            project=directory,
+            device="cpu",
+        )
         # Only the network is kept: a full checkpoint also contains the paths of the training run.
         network = torch.load(model.trainer.last, weights_only=False)["model"]
         network.args = {"task": "detect", "imgsz": scenes.SIZE}

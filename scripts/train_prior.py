@@ -67,7 +67,9 @@ SUPPRESSORS = [
 # Each entry has that IoU, that threshold and the fraction of the images.
 FILE_SETTINGS = [(0.7, 0.001, 0.1), (0.5, 0.001, 0.05), (0.7, 0.25, 0.1)]
 # Some models score up to 0.999. To imitate them, the logits above this are stretched, in this fraction of the images.
-STRETCHED_LOGIT, STRETCH_FACTOR, STRETCHED_FRACTION = 0.5, 4.0, 0.05
+STRETCHED_LOGIT = 0.5
+STRETCH_FACTOR = 4.0
+STRETCHED_FRACTION = 0.05
 BACKGROUND_FRACTION = 0.1  # each kind of background weighs as much as this fraction of a dataset's images
 # These datasets also run with random sets of views. Each entry has the steps and the fraction of the weight.
 MULTI_VIEW_DATASETS = ("NEU-DET", "BCCD", "fire", "hardhat", "aquarium")
@@ -75,10 +77,16 @@ MULTI_VIEW_STEPS = [
     ([{"nms": {"iou": PRIOR_NMS_IOU}}], 0.5),
     ([{"nms": {"iou": 0.75}}, {"vote": {"iou": 0.775, "score": "source_mean"}}], 0.5),
 ]
-VIEW_COUNTS, VIEW_SET_COUNT = (2, 3, 3, 4), 12
+VIEW_COUNTS = (2, 3, 3, 4)
+VIEW_SET_COUNT = 12
 LABELS_PER_DATASET = 3_000  # each dataset weighs as much as this many labels
-STEP_COUNT, CALIBRATION_STEP_COUNT, BATCH_SIZE = 4_000, 400, 1_024
-LEARNING_RATE, TERM_LEARNING_RATE, RIDGE, TERM_RIDGE = 0.005, 0.03, 40.0, 3.0
+STEP_COUNT = 4_000
+CALIBRATION_STEP_COUNT = 400
+BATCH_SIZE = 1_024
+LEARNING_RATE = 0.005
+TERM_LEARNING_RATE = 0.03
+RIDGE = 40.0
+TERM_RIDGE = 3.0
 MIN_DEVIATION = 0.5
 # The box's rank in its class, the sum of its class's scores, and the image's best score. With these inputs, the network
 # learns that the first box of an image is a true positive and that the last ones of a crowd are not.
@@ -128,8 +136,8 @@ def generate_dataset_samples(dataset_name: str, image_count: int, rng: np.random
     capture = capture_dataset(dataset_name, ["val"], passes=max(VIEW_COUNTS))[0]
     for steps, fraction in MULTI_VIEW_STEPS:
         for images in np.array_split(rng.permutation(len(capture)), VIEW_SET_COUNT):
-            sources = rng.choice(capture.candidates.view_count, rng.choice(VIEW_COUNTS), replace=False).tolist()
-            sample = capture.select_images(np.sort(images)).select_views(sources)
+            view_indices = rng.choice(capture.candidates.view_count, rng.choice(VIEW_COUNTS), replace=False).tolist()
+            sample = capture.select_images(np.sort(images)).select_views(view_indices)
             yield Sample(sample, steps, fraction * image_count / len(capture))
 
 
@@ -166,24 +174,27 @@ def load_examples() -> list[tuple[str, Examples]]:
 
 def train_prior(all_examples: Sequence[tuple[str, Examples]], seed: int = SEED) -> Prior:
     """Each class of each model has its own terms, which take up what is particular to it, and are then dropped."""
-    model_counts, parts, class_count = Counter(name for name, _ in all_examples), [], 0
+    model_counts = Counter(name for name, _ in all_examples)
+    parts = []
+    class_count = 0
     for index, (name, part) in enumerate(all_examples):
         objects = np.where(part.objects >= 0, part.objects + (index << 56), -1)
         weights = part.weights * np.float32(LABELS_PER_DATASET / model_counts[name])
         parts.append(part._replace(classes=part.classes + class_count, objects=objects, weights=weights))
         class_count += part.classes.max() + 1
-    examples, parameters = Examples.concatenate(parts), Parameters.create(class_count)
+    examples = Examples.concatenate(parts)
+    parameters = Parameters.create(class_count)
     deviation = examples.inputs.std(axis=0).clip(MIN_DEVIATION)
     prior = Prior(parameters.weights, examples.inputs.mean(axis=0), deviation, lift_slope=LIFT_SLOPE, conf=CONF)
     prior.deviation[IGNORED_FEATURES] = np.inf
-    examples, rng = examples._replace(inputs=prior.standardize(examples.inputs)), np.random.default_rng(seed)
+    examples = examples._replace(inputs=prior.standardize(examples.inputs))
+    rng = np.random.default_rng(seed)
     for weights in (parameters.network.first_weights, parameters.network.second_weights):
         weights[:] = rng.normal(0, len(weights) ** -0.5, weights.shape)
     parameters.network.calibration[1] = 1
 
-    rates, ridges = (
-        Parameters.create(class_count, *values) for values in ((LEARNING_RATE, TERM_LEARNING_RATE), (RIDGE, TERM_RIDGE))
-    )
+    rates = Parameters.create(class_count, LEARNING_RATE, TERM_LEARNING_RATE)
+    ridges = Parameters.create(class_count, RIDGE, TERM_RIDGE)
     # A constant movement of the edges reflects how one dataset was labeled, so only the class terms may have it.
     rates.shared_terms[:] = rates.network.output_weights[:, 3:] = rates.network.output_bias[3:] = 0
     ridges.network.output_bias[:] = ridges.network.calibration[:] = 0

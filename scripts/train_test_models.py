@@ -25,18 +25,19 @@ FROZEN_PATTERNS = (".reprta.", ".savpe.", ".gl.", ".2.weight")
 
 
 def train_head(kind: str, data: Path) -> dict[str, np.ndarray]:
-    model, config = build_untrained(kind), check_det_dataset(str(data))
+    model = build_untrained(kind)
+    config = check_det_dataset(str(data))
     has_prompts = kind in ("world", "yoloe")
     initial_state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     model.args = get_cfg(overrides={"imgsz": SIZE, "task": get_task(kind), "rect": False})
     loader = build_dataloader(build_yolo_dataset(model.args, config["train"], 4, config, mode="val"), 4, 0)
     # YOLO-World's neck differs from the demo model's, so it is trained too.
     trainable_layers = model.eval().model[10 if kind == "world" else -1 :].train()
-    model.requires_grad_(False).training = True  # not train(): frozen layers keep their BatchNorm statistics
+    model.requires_grad_(False)
+    model.training = True  # not train(): frozen layers keep their BatchNorm statistics
     for name, parameter in trainable_layers.named_parameters():
-        parameter.requires_grad_(
-            ".dfl." not in name and not (has_prompts and any(pattern in name for pattern in FROZEN_PATTERNS))
-        )
+        is_frozen = ".dfl." in name or (has_prompts and any(pattern in name for pattern in FROZEN_PATTERNS))
+        parameter.requires_grad_(not is_frozen)
     optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad], 3e-3)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCH_COUNT * len(loader))
     for _ in range(EPOCH_COUNT):

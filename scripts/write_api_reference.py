@@ -27,18 +27,21 @@ MEMBERS = {
 }
 
 
+def format_default(name, parameters):
+    default = parameters[name].default if name in parameters else None
+    if default is inspect.Parameter.empty:
+        return "required"
+    return "" if default is None else f"`{default!r}`"
+
+
 def format_entries(title, body, parameters):
     """Return a docstring section of `name: text` entries as a table, with the defaults of `parameters`."""
-    rows = (
-        [f"| {title} | Default | Meaning |", "|---|---|---|"] if parameters else [f"| {title} | Meaning |", "|---|---|"]
-    )
+    header = [title, "Default", "Meaning"] if parameters else [title, "Meaning"]
+    rows = [f"| {' | '.join(header)} |", "|---" * len(header) + "|"]
     for name, text in re.findall(r"(?ms)^    (\S[^:]*): (.*?)(?=^    \S|\Z)", body):
         cells = [f"`{name}`", " ".join(text.split()).replace("|", "\\|")]
         if parameters:
-            default = parameters[name].default if name in parameters else None
-            cells.insert(
-                1, "required" if default is inspect.Parameter.empty else "" if default is None else f"`{default!r}`"
-            )
+            cells.insert(1, format_default(name, parameters))
         rows.append(f"| {' | '.join(cells)} |")
     return "\n".join(rows)
 

@@ -73,7 +73,8 @@ def run_study(name, **arguments):
     study = yolo_postopt.tune(name=name, mlflow=False, **{"trials": 30, "plots": False, **arguments})
     outputs = {"recipe": study.recipe.to_dict(), "results": study.results}
     outputs["trials"] = read_csv(study.save_dir / "trials.csv")
-    if (report := study.save_dir / "report.html").exists():
+    report = study.save_dir / "report.html"
+    if report.exists():
         sections = re.findall(r'(?s)<section id="(errors|classes|heat)">(.*?)</section>', report.read_text())
         outputs["report"] = {key: re.findall(r">(\d[\d.,]*)<", text) for key, text in sections}
     return study, outputs
@@ -81,7 +82,8 @@ def run_study(name, **arguments):
 
 def generate_outputs(input_directory):
     for kind in KINDS:
-        weights, data = input_directory / kind / "model.pt", input_directory / kind / "data.yaml"
+        weights = input_directory / kind / "model.pt"
+        data = input_directory / kind / "data.yaml"
         head_arguments = {"nms": False} if kind == "yolov10" else {}
         study, outputs = run_study(kind, model=weights, data=data, **head_arguments)
         images = [
@@ -97,16 +99,19 @@ def generate_outputs(input_directory):
                 outputs[f"val {name}"] = [metrics.results_dict, metrics.at_thresholds]
         yield kind, outputs
 
-    weights, data = input_directory / "detect/model.pt", input_directory / "detect/data.yaml"
+    weights = input_directory / "detect/model.pt"
+    data = input_directory / "detect/data.yaml"
     studies = {}
     for name, options in STUDIES.items():
         studies[name], outputs = run_study(name, model=weights, data=data, **options)
         yield f"study-{name}", outputs
-    recipe, image = studies["default"].recipe, cv2.imread(str(input_directory / "detect/images/test/0000.png"))
+    recipe = studies["default"].recipe
+    image = cv2.imread(str(input_directory / "detect/images/test/0000.png"))
     tiled_recipe = Recipe(views=[{"tile": 96}], steps=["nms", "vote"])
     yield "tiles", describe_results(YOLO(weights).predict(image, postprocess=tiled_recipe))
     yield "untuned", describe_results(YOLO(weights).predict(image, postprocess=studies["classes"].recipe))
-    tracker, frames = YOLO(weights), [np.roll(image, shift, axis=1) for shift in range(4)]
+    tracker = YOLO(weights)
+    frames = [np.roll(image, shift, axis=1) for shift in range(4)]
     tracks = [tracker.track(frame, persist=True, tracker="bytetrack.yaml", postprocess=recipe)[0] for frame in frames]
     yield "track", describe_results(tracks)
     yield "compare", compare(weights, data, ["nms", "wbf", "tta-wbf", recipe], split="test", mlflow=False)

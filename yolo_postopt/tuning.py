@@ -16,11 +16,14 @@ from yolo_postopt.objectives.definitions import create_objective
 from yolo_postopt.options import StudyLoggingOptions, TuneOptions
 from yolo_postopt.report.console import format_study
 from yolo_postopt.report.progress import TrialProgress
+from yolo_postopt.report.verdict import add_conclusion_text
 from yolo_postopt.report.writers import write_study_files
 from yolo_postopt.sources.base import CaptureSource
 from yolo_postopt.sources.coco import CocoResultsSource
+from yolo_postopt.study.results import StudyResults
 from yolo_postopt.study.runner import StudyOutcome, run_study
 from yolo_postopt.study.search.storage import get_stored_settings, open_optuna_study
+from yolo_postopt.study.search.view_planning import capture_views, validate_views
 from yolo_postopt.study.summary import summarize_trial
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import create_output_directory, write_atomically
@@ -89,40 +92,47 @@ def tune(options: TuneOptions) -> Study:
         PostoptError: If an option, the model or the data is invalid.
     """
     source = _open_source(options)
+    validate_views(source, options)
     objective = create_objective(options, source.names)
     optuna_study = open_optuna_study(options, source.identity)
-    if stored_settings := get_stored_settings(optuna_study):
-        source.resume_study(stored_settings)
+    stored_settings = get_stored_settings(optuna_study)
     with (
         _copy_weights(source, options) as bundle,
         create_output_directory(options.project, options.name or "tune", options.exist_ok) as directory,
     ):
-        capture, view_space = source.load_capture()
+        capture, view_space = capture_views(source, options, stored_settings)
         with TrialProgress(options.max_trials, objective.name) as progress:
             outcome = run_study(
-                capture, view_space, options, optuna_study, progress.update,
-                load_holdout=source.load_holdout if options.holdout else None,
-                training_image_count=source.training_image_count,
-            )  # fmt: skip
-        outcome = _add_provenance(outcome, source, options.to_settings(stored_settings), directory)
-        _save_outcome(outcome, source, options, directory)
+                capture, view_space, options, provider=source, optuna_study=optuna_study, on_trial=progress.update
+            )
+        outcome = add_conclusion_text(outcome)
+        outcome = _add_provenance(
+            outcome, source=source, study_settings=options.to_settings(stored_settings), directory=directory
+        )
+        _save_outcome(outcome, source=source, options=options, directory=directory)
         if bundle or is_mlflow_enabled(options.mlflow):
             _log_study(directory, bundle, options)
-    results = outcome.results
-    next_step = f" Next:\n  {results.command}" if results.command else ""
-    closing_text = f"{results.conclusion.heading}. {results.conclusion.trade_offs}".rstrip()
-    LOGGER.info(f"Saved to {directory}. {closing_text}{next_step}")
-    return Study(outcome.recipe, directory.resolve(), results.to_dict())
+    LOGGER.info(_format_closing_message(outcome.results, directory))
+    return Study(outcome.recipe, directory.resolve(), outcome.results.to_dict())
 
 
 def _open_source(options: TuneOptions) -> CaptureSource:
     if options.predictions is None and options.labels is None:
-        if options.model is None or options.data is None:
-            raise PostoptError("a study needs model= and data=, or predictions= and labels=")
-        with require_ultralytics():
-            from yolo_postopt.sources.model import ModelSource
+        return _open_model_source(options)
+    return _open_file_source(options)
 
-        return ModelSource(parse_path_list(options.model), options.data, options, options.get_ultralytics_arguments())
+
+def _open_model_source(options: TuneOptions) -> CaptureSource:
+    if options.model is None or options.data is None:
+        raise PostoptError("a study needs model= and data=, or predictions= and labels=")
+    with require_ultralytics():
+        from yolo_postopt.sources.model import ModelSource
+
+    models = parse_path_list(options.model)
+    return ModelSource.load(models, options.data, config=options, arguments=options.get_ultralytics_arguments())
+
+
+def _open_file_source(options: TuneOptions) -> CaptureSource:
     if options.model is not None or options.data is not None:
         raise PostoptError("pass model= and data=, or predictions= and labels=, not both")
     if options.predictions is None or options.labels is None:
@@ -131,40 +141,46 @@ def _open_source(options: TuneOptions) -> CaptureSource:
     for name in options.list_changed_options([*_MODEL_OPTIONS, *options.list_forwarded()]):
         if name != "max_det":
             raise PostoptError(f"{name}= needs a model; it cannot be used with predictions=")
-    paths = list(map(Path, parse_path_list(options.predictions)))
-    return CocoResultsSource(paths, Path(options.labels), options.groups, options.max_det)
+    result_paths = list(map(Path, parse_path_list(options.predictions)))
+    return CocoResultsSource.read(result_paths, Path(options.labels), groups=options.groups, max_det=options.max_det)
 
 
 def _copy_weights(source: CaptureSource, options: TuneOptions) -> AbstractContextManager[ModelBundle | None]:
-    """Copy them before the study, so that a failure comes early and a later change of their file has no effect."""
+    """Copy the weights to log before the study, so that a failure comes early and a later edit has no effect."""
     if not options.model_option:
         return nullcontext()
     return create_bundle(parse_path_list(options.model), options.task, source.identity["model"])
 
 
 def _add_provenance(
-    outcome: StudyOutcome, source: CaptureSource, study_settings: Mapping[str, Any], directory: Path
+    outcome: StudyOutcome, *, source: CaptureSource, study_settings: Mapping[str, Any], directory: Path
 ) -> StudyOutcome:
-    settings = {**source.settings, **study_settings}
+    """Return `outcome` with its source, settings and library versions in the results and in the recipe's origin."""
+    provenance = source.get_provenance()
     command = source.format_next_command(directory / "recipe.yaml") if outcome.recipe.is_deployable else ""
-    provenance: dict[str, Any] = {
+    result_fields: dict[str, Any] = {
         "command": redact_credentials(command),
-        "settings": redact_values(settings),
+        "settings": redact_values({**provenance.settings, **study_settings}),
         "fingerprints": {key: source.identity[key] for key in ("model", "data")},
         "versions": get_library_versions(),
     }
     if holdout := outcome.results.holdout:
-        provenance["holdout"] = holdout.model_copy(update={"seen_image_count": source.seen_holdout_image_count})
+        result_fields["holdout"] = holdout.model_copy(update={"seen_image_count": provenance.seen_holdout_image_count})
+    results = outcome.results.model_copy(update=result_fields)
+
+    origin_fields = {
+        "weights": provenance.weights_fingerprint,
+        "data": source.identity["data"],
+        "classes": provenance.classes,
+    }
     assert outcome.recipe.origin is not None
-    fields = {"weights": source.weights_fingerprint, "data": source.identity["data"], "classes": source.classes}
-    origin = outcome.recipe.origin.model_copy(update=fields)
-    return replace(
-        outcome, recipe=outcome.recipe.replace(origin=origin), results=outcome.results.model_copy(update=provenance)
-    )
+    recipe = outcome.recipe.replace(origin=outcome.recipe.origin.model_copy(update=origin_fields))
+    return replace(outcome, recipe=recipe, results=results)
 
 
-def _save_outcome(outcome: StudyOutcome, source: CaptureSource, options: TuneOptions, directory: Path) -> None:
-    results, recipe = outcome.results, outcome.recipe
+def _save_outcome(outcome: StudyOutcome, *, source: CaptureSource, options: TuneOptions, directory: Path) -> None:
+    results = outcome.results
+    recipe = outcome.recipe
     trials = [summarize_trial(trial, outcome.view_space) for trial in outcome.trials]
     write_study_files(directory, recipe, results, trials)
     LOGGER.info(format_study(results, recipe))
@@ -172,10 +188,19 @@ def _save_outcome(outcome: StudyOutcome, source: CaptureSource, options: TuneOpt
         from yolo_postopt.report.html.page import render_report
         from yolo_postopt.study.diagnostics import compute_diagnostics
 
-        baseline, diagnostics = outcome.view_space.create_baseline(), compute_diagnostics(outcome, options.seed)
-        write_atomically(
-            directory / "report.html", render_report(results, recipe, baseline, trials, diagnostics, source.read_image)
-        )
+        baseline = outcome.view_space.create_baseline()
+        diagnostics = compute_diagnostics(outcome, options.seed)
+        page = render_report(results, recipe, baseline, trials, diagnostics, source.get_image_reader())
+        write_atomically(directory / "report.html", page)
+
+
+def _format_closing_message(results: StudyResults, directory: Path) -> str:
+    message = f"Saved to {directory}. {results.conclusion.heading}."
+    if results.conclusion.trade_offs:
+        message += f" {results.conclusion.trade_offs}"
+    if results.command:
+        message += f" Next:\n  {results.command}"
+    return message
 
 
 def _log_study(directory: Path, bundle: ModelBundle | None, options: TuneOptions) -> None:

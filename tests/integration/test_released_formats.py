@@ -13,13 +13,13 @@ import pytest
 import yaml
 from helpers.agreement import QUIET
 from helpers.scenes import create_noisy_capture
+from helpers.synthetic_study import create_view_space
 from ultralytics import YOLO
 
 from yolo_postopt import PostoptError, Recipe, tune
-from yolo_postopt.study import runner
 from yolo_postopt.study.config import TuningConfig
+from yolo_postopt.study.runner import run_study
 from yolo_postopt.study.search.storage import open_optuna_study
-from yolo_postopt.study.search.view_space import ViewSearchSpace
 from yolo_postopt.uploading import upload
 
 HELPERS_DIRECTORY = Path(__file__).parents[1] / "helpers"
@@ -38,14 +38,16 @@ def restore_optuna_database(name):
 def test_stored_recipe_loads_and_reproduces_its_metrics(name, weights, data):
     path = HELPERS_DIRECTORY / name / "recipe.yaml"
     assert Recipe.load(path).to_dict() == yaml.safe_load(path.read_bytes())
-    metrics, expected = YOLO(weights).val(data=data, postprocess=path, **QUIET), read_results(path.parent)["tuned"]
+    metrics = YOLO(weights).val(data=data, postprocess=path, **QUIET)
+    expected = read_results(path.parent)["tuned"]
     assert metrics.box.map == pytest.approx(expected["map"], abs=3e-3)
     assert metrics.at_thresholds["f1"] == pytest.approx(expected["f1"], abs=3e-3)
 
 
 @pytest.mark.parametrize(("name", "child_count"), [("format_1", 10), ("prior_1", 6)])
 def test_stored_study_directory_uploads(name, child_count, monkeypatch):
-    directory, tracking_uri = HELPERS_DIRECTORY / name, f"sqlite:///{Path('mlflow.db').resolve()}"
+    directory = HELPERS_DIRECTORY / name
+    tracking_uri = f"sqlite:///{Path('mlflow.db').resolve()}"
     monkeypatch.setenv("MLFLOW_TRACKING_URI", tracking_uri)
     upload(shutil.copytree(directory, "study"))
     client = mlflow.MlflowClient(tracking_uri)
@@ -76,10 +78,11 @@ def test_default_study_of_first_release_resumes_with_its_own_methods():
         "{nms: {iou: {low: 0.3, high: 0.9, step: 0.025}}, soft-nms: {}, soft-nms-linear: {}, diou-nms: {}, wbf: {}, "
         "vote: {}, rescore: {}, inter-class: {}}"
     )
-    config, capture = TuningConfig(storage="sqlite:///optuna.db", trials=3), create_noisy_capture(0, 30)
+    config = TuningConfig(storage="sqlite:///optuna.db", trials=3)
+    capture = create_noisy_capture(0, 30)
     open_optuna_study(replace(config, space="space.yaml"), {})
-    view_space = ViewSearchSpace(Recipe(steps=[], input={}, names=capture.names))
-    assert runner.run_study(capture, view_space, config).trials[1].method == "nms + vote + rescore + inter-class"
+    outcome = run_study(capture, create_view_space(capture), config)
+    assert outcome.trials[1].method == "nms + vote + rescore + inter-class"
 
     open_optuna_study(replace(config, study_name="narrow", methods=["nms"]), {})
     with pytest.raises(PostoptError, match="has other settings: methods"):
@@ -88,14 +91,12 @@ def test_default_study_of_first_release_resumes_with_its_own_methods():
 
 def test_format_1_optuna_study_resumes_without_rerunning_stored_trials():
     restore_optuna_database("format_1")
-    config, capture = (
-        TuningConfig(storage="sqlite:///optuna.db", trials=6, methods="nms,rescore"),
-        create_noisy_capture(0, 30),
-    )
-    study, new_trials = open_optuna_study(config, {}), []
+    config = TuningConfig(storage="sqlite:///optuna.db", trials=6, methods="nms,rescore")
+    capture = create_noisy_capture(0, 30)
+    study = open_optuna_study(config, {})
     stored_trials = study.trials
-    view_space = ViewSearchSpace(Recipe(steps=[], input={}, names=capture.names))
-    outcome = runner.run_study(capture, view_space, config, study, new_trials.append)
+    new_trials = []
+    outcome = run_study(capture, create_view_space(capture), config, optuna_study=study, on_trial=new_trials.append)
     assert study.trials[:3] == stored_trials
     assert (len(new_trials), len(outcome.trials)) == (3, 6)
     assert [trial.user_attrs["usual"] for trial in study.trials] == [True] * 3 + [False] * 3

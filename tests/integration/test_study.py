@@ -18,7 +18,8 @@ FAST_OPTIONS = {"trials": 8, "plots": False, "pad": 0}
 
 def test_classes_argument_matches_predict_and_leaves_other_classes_untuned(weights, data):
     study = yolo_postopt.tune(weights, data, classes="apple", **FAST_OPTIONS)
-    model, files = YOLO(weights), list_images(data)
+    model = YOLO(weights)
+    files = list_images(data)
     assert study.recipe.untuned_classes == ("melon", "pumpkin")
     assert "classes='[2]'" in study.results["command"]
     for key, recipe in (("baseline", None), ("tuned", study.recipe)):
@@ -30,10 +31,10 @@ def test_classes_argument_matches_predict_and_leaves_other_classes_untuned(weigh
     assert rows[0]["precision"] == study.baseline["precision"]
     assert rows[1]["precision"] == study.tuned["precision"] == validated.at_thresholds["precision"]
     # As in a tuned recipe, an anchor's other classes are candidates, but they are not reported.
-    prior = Recipe.load("auto").replace(input=study.recipe.input, untuned_classes=[0, 1, 2])
-    assert_same_results(
-        *(model.predict(files[:8], classes=[0, 1], postprocess=recipe) for recipe in (study.recipe, prior))
-    )
+    untuned_recipe = Recipe.load("auto").replace(input=study.recipe.input, untuned_classes=[0, 1, 2])
+    tuned_results = model.predict(files[:8], classes=[0, 1], postprocess=study.recipe)
+    untuned_results = model.predict(files[:8], classes=[0, 1], postprocess=untuned_recipe)
+    assert_same_results(tuned_results, untuned_results)
 
 
 def test_unmet_constraint_is_infeasible_in_tune_and_val(weights, data, run_cli, log_lines):
@@ -54,9 +55,8 @@ def test_tune_leaves_copies_out_of_holdout(weights, data_copy, suffix):
             shutil.copy(file, target)
         else:
             cv2.imwrite(str(target), cv2.imdecode(np.fromfile(file, np.uint8), 1))
-        shutil.copy(
-            file.replace("images", "labels").replace("png", "txt"), data_copy.parent / f"labels/test/other{index}.txt"
-        )
+        label_file = file.replace("images", "labels").replace("png", "txt")
+        shutil.copy(label_file, data_copy.parent / f"labels/test/other{index}.txt")
     holdout = yolo_postopt.tune(weights, data_copy, holdout="test", **FAST_OPTIONS).results["holdout"]
     assert (holdout["images"], holdout["seen_images"]) == (24, 10)
 
@@ -77,7 +77,7 @@ def test_tune_on_training_images_is_uncertain(weights, data_copy):
     ],
 )
 def test_mismatched_class_names_are_rejected_before_capture(weights, data_copy, names, message, monkeypatch):
-    monkeypatch.delattr("yolo_postopt.sources.model.load_or_create_capture")
+    monkeypatch.delattr("yolo_postopt.sources.model_split.load_or_create_capture")
     data_copy.write_text(json.dumps({"train": "images/train", "val": "images/val", "names": names}))
     for command in (yolo_postopt.tune, lambda *arguments: compare(*arguments, "nms,wbf")):
         with pytest.raises(PostoptError, match=message):

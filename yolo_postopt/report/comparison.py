@@ -22,7 +22,7 @@ def format_comparison(rows: Sequence[ComparisonRow], objective_name: str, level:
     """Return the tables of metrics, constraints and classes, and their legend."""
     names = _list_row_names(rows)
     classes = rows[0].classes
-    listed_classes = select_listed_classes(classes) if len(classes) > 1 else []  # type: ignore[type-var]
+    listed_classes = select_listed_classes(classes) if len(classes) > 1 else []
     tables = [
         _create_metric_table(rows, objective_name, level),
         _create_constraint_table(rows),

@@ -3,23 +3,36 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+from yolo_postopt.checks.results import ComparedClass
 from yolo_postopt.objectives.names import format_objective
+from yolo_postopt.objectives.results import ConstraintResult
 from yolo_postopt.recipe.schema import RecipeConfig
 from yolo_postopt.report.guarantee import format_constraint_name
-from yolo_postopt.study.results import ClassResult, ComparedClass, ConstraintResult, Metrics, StudyResults, SweepResult
+from yolo_postopt.study.results import (
+    ClassResult,
+    HoldoutResult,
+    Metrics,
+    PassResult,
+    StudyResults,
+    SweepResult,
+)
 
 METRIC_TITLES = {"map": "mAP50-95", "map50": "mAP50", "f1": "F1", "precision": "precision", "recall": "recall"}
 COUNT_ERROR_TITLES = {"count_error": "count error", "count_bias": "count bias"}
 _COUNT_TITLES = {"duplicates": "duplicates", "double_labels": "double labels"}
-_MAX_LISTED_CLASSES, _MAX_CLASS_ROWS = 30, 12
+_MAX_LISTED_CLASSES = 30
+_MAX_CLASS_ROWS = 12
 _Class = TypeVar("_Class", ClassResult, ComparedClass)
 
 
 def format_table(rows: Sequence[Sequence[str]]) -> str:
     """Align the first column to the left and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows)
-    return "\n".join(("  " + "   ".join(line)).rstrip() for line in lines)
+    lines = []
+    for row in rows:
+        cells = [row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]
+        lines.append(("  " + "   ".join(cells)).rstrip())
+    return "\n".join(lines)
 
 
 def _format_parameter(value: Any) -> str:
@@ -38,10 +51,10 @@ def describe_recipe(recipe: RecipeConfig) -> str:
         parameters = step.model_dump(exclude_unset=True, exclude=set(step.fitted_fields))
         if parameters.get("iou") == "auto" and recipe.input_config.predict_iou is not None:
             parameters["iou"] = recipe.input_config.predict_iou  # the reported thresholds are those of predict
-        phrases.append(
-            " ".join([step.name, *(f"{key}={_format_parameter(value)}" for key, value in parameters.items())])
-        )
-    if thresholds := [value for value in (recipe.conf, *recipe.class_conf.values()) if value is not None]:
+        assignments = [f"{key}={_format_parameter(value)}" for key, value in parameters.items()]
+        phrases.append(" ".join([step.name, *assignments]))
+    thresholds = [value for value in (recipe.conf, *recipe.class_conf.values()) if value is not None]
+    if thresholds:
         phrases.append(f"conf {format_threshold_range(thresholds)}")
     if recipe.image_conf:
         phrases.append(f"image_conf {recipe.image_conf:g}")
@@ -49,7 +62,9 @@ def describe_recipe(recipe: RecipeConfig) -> str:
 
 
 def format_threshold_range(thresholds: Sequence[float]) -> str:
-    return " to ".join(dict.fromkeys(f"{value:.2f}" for value in (min(thresholds), max(thresholds))))
+    low = f"{min(thresholds):.2f}"
+    high = f"{max(thresholds):.2f}"
+    return low if low == high else f"{low} to {high}"
 
 
 def _count_alarms(metrics: Metrics, positive_count: int) -> int:
@@ -92,15 +107,17 @@ def describe_data(results: StudyResults) -> list[str]:
     notes.append(_describe_decisions(results))
     untuned = results.untuned_classes
     if untuned:
-        remainder = f" and {len(untuned) - _MAX_LISTED_CLASSES} more" if len(untuned) > _MAX_LISTED_CLASSES else ""
-        names = ", ".join(untuned[:_MAX_LISTED_CLASSES]) + remainder
+        names = ", ".join(untuned[:_MAX_LISTED_CLASSES])
+        if len(untuned) > _MAX_LISTED_CLASSES:
+            names += f" and {len(untuned) - _MAX_LISTED_CLASSES} more"
         notes.append(f"Classes with no or too few labels in the study are left untuned: {names}.")
     if results.group_count < results.image_count:
         notes.append(
             f"The {results.image_count} images form {results.group_count} groups of related images; "
             "folds and intervals go by group."
         )
-    if (holdout := results.holdout) and holdout.seen_image_count:
+    holdout = results.holdout
+    if holdout and holdout.seen_image_count:
         notes.append(
             f"{holdout.seen_image_count} of the {holdout.seen_image_count + holdout.image_count} images of the holdout "
             "are left out, as copies or near-duplicates of tuning or training images."
@@ -115,10 +132,15 @@ def describe_data(results: StudyResults) -> list[str]:
 
 def list_metric_titles(objective_name: str, level: str, background_image_count: int | None = None) -> dict[str, str]:
     """Return the rows of a table of `Metrics` by key. The objective is first, unless it is one of the others."""
-    is_repeated = objective_name in METRIC_TITLES and (objective_name, level) != ("f1", "image")
-    titles = {} if is_repeated else {"objective": "image F1" if objective_name == "f1" else objective_name}
-    image_titles = {"image_precision": "image precision" + " (no background)" * (background_image_count == 0)}
-    return titles | METRIC_TITLES | image_titles | {"image_recall": "image recall"} | _COUNT_TITLES
+    titles = {}
+    if objective_name == "f1" and level == "image":
+        titles["objective"] = "image F1"
+    elif objective_name not in METRIC_TITLES:
+        titles["objective"] = objective_name
+    titles |= METRIC_TITLES
+    titles["image_precision"] = "image precision (no background)" if background_image_count == 0 else "image precision"
+    titles["image_recall"] = "image recall"
+    return titles | _COUNT_TITLES
 
 
 def select_listed_classes(classes: Sequence[_Class], required_names: Sequence[str] = ()) -> list[_Class]:
@@ -145,10 +167,11 @@ def _create_count_table(results: StudyResults) -> list[list[str]]:
     rows = [["per image", "labels", "stock: error", "bias", "expected: error (90%)", "bias"]]
     for row in select_listed_classes(results.classes):
         if row.expected:
-            error, bias = row.expected["count_error"], row.expected["count_bias"]
-            before = f"{row.baseline.count_error:.2f}", f"{row.baseline.count_bias:+.2f}"
-            after = f"{error.value:.2f} ({error.low:.2f} to {error.high:.2f})", f"{bias.value:+.2f}"
-            rows.append([row.name, str(row.ground_truth_count), *before, *after])
+            error = row.expected["count_error"]
+            bias = row.expected["count_bias"]
+            baseline_cells = [f"{row.baseline.count_error:.2f}", f"{row.baseline.count_bias:+.2f}"]
+            expected_cells = [f"{error.value:.2f} ({error.low:.2f} to {error.high:.2f})", f"{bias.value:+.2f}"]
+            rows.append([row.name, str(row.ground_truth_count), *baseline_cells, *expected_cells])
     return rows
 
 
@@ -156,79 +179,100 @@ def _create_class_table(results: StudyResults) -> list[list[str]]:
     """Return the header and a row per listed class, with the baseline's metrics and the recipe's expected ones."""
     keys = ("precision", "recall", "f1", "map")
     rows = [["class: stock -> expected", "labels", "conf", *(METRIC_TITLES[key] for key in keys)]]
-    for row in select_listed_classes(results.classes):
+    listed_classes = select_listed_classes(results.classes)
+    for row in listed_classes:
         assert row.expected is not None  # a listed class has labels
         cells = (f"{100 * getattr(row.baseline, key):.1f} -> {100 * row.expected[key].value:5.1f}" for key in keys)
         rows.append([row.name, str(row.ground_truth_count), f"{row.conf:.2f}", *cells])
-    unlisted_count = sum(row.ground_truth_count > 0 for row in results.classes) - (len(rows) - 1)
+    unlisted_count = sum(row.ground_truth_count > 0 for row in results.classes) - len(listed_classes)
     if unlisted_count:
         rows.append([f"{unlisted_count} more in results.json", *[""] * (len(rows[0]) - 1)])
     return rows
+
+
+def _select_baseline_columns(results: StudyResults) -> dict[str, Metrics]:
+    """Return by title the baseline at its default threshold and, with constraints, at thresholds solved for them."""
+    columns = {"stock": results.baseline.model_copy(update={"objective": results.stock_objective})}
+    if results.floor:
+        has_class_constraint = any(item.class_name for item in results.constraints)
+        has_shared_threshold = results.objective in ("precision", "recall") and not has_class_constraint
+        title = f"stock at conf={results.floor.baseline_conf:.3g}" if has_shared_threshold else "stock, constrained"
+        columns[title] = results.floor.baseline
+    return columns
+
+
+def _select_holdout_columns(holdout: HoldoutResult, baseline_title: str) -> dict[str, Metrics]:
+    columns = {f"{holdout.split}: {baseline_title}": holdout.constrained_baseline or holdout.baseline}
+    if holdout.sweep:
+        columns["sweep"] = holdout.sweep
+    return columns | {"tuned": holdout.tuned}
 
 
 def create_results_table(results: StudyResults) -> list[list[str]]:
     """Return the header, then one row per metric. Fractions are in percentage points.
 
     A gain is `expected` minus `stock`. With a constraint, it is relative to the baseline at thresholds that are solved
-    for it, which takes the place of `sweep`.
+    for it, which replaces the column `sweep`.
     """
-    columns, holdout_columns = {"stock": results.baseline.model_copy(update={"objective": results.stock_objective})}, {}
-    if constraint := results.floor:
-        is_shared = results.objective in ("precision", "recall") and not any(
-            item.class_name for item in results.constraints
-        )
-        columns[f"stock at conf={constraint.baseline_conf:.3g}" if is_shared else "stock, constrained"] = (
-            constraint.baseline
-        )
-    reference_title = list(columns)[-1]
+    stock_columns = _select_baseline_columns(results)
+    baseline_title = list(stock_columns)[-1]
     if results.sweep:
-        columns["sweep"] = results.sweep.metrics
-    if holdout := results.holdout:
-        holdout_columns[f"{holdout.split}: {reference_title}"] = holdout.constrained_baseline or holdout.baseline
-        if holdout.sweep:
-            holdout_columns["sweep"] = holdout.sweep
-        holdout_columns["tuned"] = holdout.tuned
-    rows = [["", *columns, "tuned", "expected", "gain (90%)", *holdout_columns]]
-    for key, title in list_metric_titles(results.objective, results.level, results.background_image_count).items():
-        cells = [
-            format_metric(results.objective, key, getattr(metrics, key))
-            for metrics in (*columns.values(), results.tuned, *holdout_columns.values())
+        stock_columns["sweep"] = results.sweep.metrics
+    tuning_columns = stock_columns | {"tuned": results.tuned}
+    holdout_columns = _select_holdout_columns(results.holdout, baseline_title) if results.holdout else {}
+
+    def format_cells(columns: Mapping[str, Metrics], key: str) -> list[str]:
+        return [format_metric(results.objective, key, getattr(metrics, key)) for metrics in columns.values()]
+
+    header = ["", *tuning_columns, "expected", "gain (90%)", *holdout_columns]
+    titles = list_metric_titles(results.objective, results.level, results.background_image_count)
+    rows = [
+        [
+            title,
+            *format_cells(tuning_columns, key),
+            *_format_expectation(results, key),
+            *format_cells(holdout_columns, key),
         ]
-        position = len(columns) + 1
-        rows.append([title, *cells[:position], *_format_expectation(results, key), *cells[position:]])
-    times = [f"{results.milliseconds.baseline:.2f}"] * len(columns) + [f"{results.milliseconds.tuned:.2f}"]
-    return [*rows, ["ms per image", *times, *[""] * (2 + len(holdout_columns))]]
+        for key, title in titles.items()
+    ]
+    time_row = ["ms per image"]
+    time_row += [f"{results.milliseconds.baseline:.2f}"] * len(stock_columns)
+    time_row.append(f"{results.milliseconds.tuned:.2f}")
+    time_row += [""] * (len(header) - len(time_row))
+    return [header, *rows, time_row]
 
 
 def format_metric(objective_name: str, key: str, value: float, sign: str = "") -> str:
     """Format the metric `key` in its unit: a count, boxes per image, the objective's unit, or percentage points."""
     if key in _COUNT_TITLES:
         return f"{value:.0f}"
+    if key == "count_bias":
+        return f"{value:+.2f}"
     if key in COUNT_ERROR_TITLES:
-        return f"{value:{'+' if key == 'count_bias' else sign}.2f}"
-    return format_objective(objective_name, value, sign) if key == "objective" else f"{value * 100:{sign}.1f}"
+        return f"{value:{sign}.2f}"
+    if key == "objective":
+        return format_objective(objective_name, value, sign)
+    return f"{value * 100:{sign}.1f}"
 
 
 def _format_expectation(results: StudyResults, key: str) -> list[str]:
-    if not results.conclusion.shows_gain or (gain := results.expected_gain.get(key)) is None:
+    """Return the cells `expected` and `gain` of the metric `key`, which are empty if it has no estimate."""
+    gain = results.expected_gain.get(key)
+    if gain is None or not results.conclusion.shows_gain:
         return ["", ""]
     value, low, high = (format_metric(results.objective, key, item, "+") for item in (gain.value, gain.low, gain.high))
     return [format_metric(results.objective, key, results.expected[key].value), f"{value} ({low} to {high})"]
 
 
-def format_study(results: StudyResults, recipe: RecipeConfig) -> str:
-    sections = [format_table(create_results_table(results))]
-    if results.constraints:
-        sections.append(format_table(create_constraint_table(results.constraints)))
-    sections.append(format_table(_create_class_table(results)))
-    if results.objective == "class_count":
-        sections.append(format_table(_create_count_table(results)))
-    if results.passes:
-        rows = [
-            [", ".join(row.views), str(row.passes), f"{row.forward_ms:.1f}", f"{row.map:.1%}", f"{row.f1:.1%}"]
-            for row in results.passes
-        ]
-        sections.append(format_table([["views", "passes", "forward ms", "mAP50-95", "F1"], *rows]))
+def _create_pass_table(passes: Sequence[PassResult]) -> list[list[str]]:
+    rows = [
+        [", ".join(row.views), str(row.passes), f"{row.forward_ms:.1f}", f"{row.map:.1%}", f"{row.f1:.1%}"]
+        for row in passes
+    ]
+    return [["views", "passes", "forward ms", "mAP50-95", "F1"], *rows]
+
+
+def _list_notes(results: StudyResults, recipe: RecipeConfig) -> list[str]:
     notes = [results.conclusion.text, f"Recipe: {describe_recipe(recipe)}", *describe_data(results)]
     if padding_gain := results.padding_gain["map"]:
         notes.append(f"Of the gain in mAP50-95, {padding_gain * 100:+.1f} is due to padding.")
@@ -236,4 +280,18 @@ def format_study(results: StudyResults, recipe: RecipeConfig) -> str:
         notes.append(f"Interrupted: this is the best of {results.trial_count} trials.")
     if (results.grid_size or 0) > results.trial_count:
         notes.append(f"{results.trial_count} trials cover only a part of the grid's {results.grid_size} points.")
-    return "\n" + "\n\n".join([*sections, "\n".join(notes)])
+    return notes
+
+
+def format_study(results: StudyResults, recipe: RecipeConfig) -> str:
+    """Return the tables and notes that `tune` prints."""
+    tables = [create_results_table(results)]
+    if results.constraints:
+        tables.append(create_constraint_table(results.constraints))
+    tables.append(_create_class_table(results))
+    if results.objective == "class_count":
+        tables.append(_create_count_table(results))
+    if results.passes:
+        tables.append(_create_pass_table(results.passes))
+    notes = "\n".join(_list_notes(results, recipe))
+    return "\n" + "\n\n".join([*map(format_table, tables), notes])

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from yolo_postopt.evaluation.capture import Capture
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.objectives.outcome import Outcome
-from yolo_postopt.study.results import ConstraintResult
+from yolo_postopt.objectives.results import ConstraintResult
+from yolo_postopt.study.verdict import ConstraintEvidence, SampleEvidence
 
-_MAX_LISTED_CONSTRAINTS, _MAX_NAMED_CLASSES = 6, 20
+_MAX_LISTED_CONSTRAINTS = 6
+_MAX_NAMED_CLASSES = 20
 # By metric and level: for all classes together, and for one class.
 _CLAIMS = {
     ("recall", "box"): ("{} of the objects are found", "{} of the '{}' objects are found"),
@@ -18,8 +19,7 @@ _CLAIMS = {
         "{} of the images that get a '{}' box have such an object",
     ),
 }
-
-
+# By metric and level: what the images lack if the metric cannot be measured.
 _REQUIRED_UNITS = {
     ("recall", "box"): "label",
     ("recall", "image"): "label",
@@ -35,42 +35,56 @@ def _join_phrases(phrases: Sequence[str], separator: str) -> str:
 
 
 def format_constraint_name(constraint: ConstraintResult) -> str:
-    """Such as `the image recall of 'dent'`."""
+    """Return a name such as `the image recall of 'dent'`."""
     metric = f"image {constraint.metric}" if constraint.level == "image" else constraint.metric
     return metric if constraint.class_name is None else f"the {metric} of '{constraint.class_name}'"
 
 
-def describe_scope(capture: Capture, *, is_single_class: bool) -> str:
-    """Return what a guarantee counts, as clauses that each start with a comma."""
-    scope = ", with all classes merged" if is_single_class else ""
-    if capture.classes is not None and len(capture.classes) < len(capture.names):
-        scope += f", counting only {_format_class_names([capture.names[class_id] for class_id in capture.classes])}"
-    return scope
+def format_guarantee(constraints: ConstraintEvidence, sample: SampleEvidence) -> str:
+    """Return one sentence with all claims and their conditions."""
+    claims = " and ".join(_list_claims(constraints.tuned))
+    conditions = _describe_conditions(constraints, sample)
+    return f"With {STATISTICS.confidence_level:.0%} confidence, {claims}, {conditions}."
+
+
+def _list_claims(constraints: Sequence[ConstraintResult]) -> list[str]:
+    """Return one clause per metric and target, with the classes that it applies to."""
+    class_names_by_claim: dict[tuple[str, float], list[str | None]] = {}
+    for item in constraints:
+        class_names_by_claim.setdefault((item.metric, item.target), []).append(item.class_name)
+    claims = []
+    for (metric, target), class_names in class_names_by_claim.items():
+        pooled_template, class_template = _CLAIMS[metric, constraints[0].level]
+        percentage = f"{target * 100:g}%"
+        if len(class_names) > 1:
+            listed_names = _format_class_names(list(map(str, class_names)))
+            claim = f"{pooled_template.format(percentage)} for each of {listed_names}"
+        elif class_names[0] is None:
+            claim = pooled_template.format(percentage)
+        else:
+            claim = class_template.format(percentage, class_names[0])
+        claims.append(f"at least {claim}")
+    return claims
+
+
+def _describe_conditions(constraints: ConstraintEvidence, sample: SampleEvidence) -> str:
+    text = f"in a new batch of {sample.image_count:,} or more images that are drawn like the tuning images"
+    if any(item.metric == "precision" for item in constraints.tuned):
+        text += f" (of which {sample.background_fraction:.0%} are background images; more of those lower precision)"
+    text += ", with these weights and this recipe"
+    if constraints.is_single_class:
+        text += ", with all classes merged"
+    if constraints.counted_class_names is not None:
+        text += f", counting only {_format_class_names(constraints.counted_class_names)}"
+    if constraints.tuned[0].level == "box":
+        text += f", where a detection must overlap its object by {constraints.match_iou:g}"
+    return text
 
 
 def _format_class_names(names: Sequence[str]) -> str:
-    return ", ".join(f"'{name}'" for name in names) if len(names) <= _MAX_NAMED_CLASSES else f"{len(names)} classes"
-
-
-def format_guarantee(
-    constraints: Sequence[ConstraintResult], image_count: int, background_fraction: float, match_iou: float, scope: str
-) -> str:
-    """Return one sentence with all claims and their conditions."""
-    level, claims, names_by_claim = constraints[0].level, [], dict[tuple[str, float], list[str | None]]()
-    for item in constraints:
-        names_by_claim.setdefault((item.metric, item.target), []).append(item.class_name)
-    for (metric, target), (first, *others) in names_by_claim.items():
-        claim = _CLAIMS[metric, level][first is not None and not others].format(f"{target * 100:g}%", first)
-        claims.append(
-            f"at least {claim}" + f" for each of {_format_class_names([*map(str, (first, *others))])}" * bool(others)
-        )
-    conditions = f"in a new batch of {image_count:,} or more images that are drawn like the tuning images"
-    if any(item.metric == "precision" for item in constraints):
-        conditions += f" (of which {background_fraction:.0%} are background images; more of those lower precision)"
-    conditions += f", with these weights and this recipe{scope}"
-    if level == "box":
-        conditions += f", where a detection must overlap its object by {match_iou:g}"
-    return f"With {STATISTICS.confidence_level:.0%} confidence, {' and '.join(claims)}, {conditions}."
+    if len(names) > _MAX_NAMED_CLASSES:
+        return f"{len(names)} classes"
+    return ", ".join(f"'{name}'" for name in names)
 
 
 def explain_unmet(constraints: Sequence[ConstraintResult]) -> str:

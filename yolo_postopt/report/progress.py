@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager
 
 from yolo_postopt.objectives.names import format_objective
-from yolo_postopt.study.search.optimizer import Trial
+from yolo_postopt.study.search.trials import Trial
 from yolo_postopt.utils.logging import create_progress_bar
 
 
@@ -12,7 +12,8 @@ class TrialProgress(AbstractContextManager["TrialProgress"]):
 
     def __init__(self, trial_count: int, objective_name: str) -> None:
         self._bar = create_progress_bar("Tuning", total=trial_count)
-        self._objective_name, self._best_score = objective_name, -float("inf")
+        self._objective_name = objective_name
+        self._best_score = -float("inf")
 
     def __exit__(self, *exception_info: object) -> None:
         self._bar.close()

@@ -2,23 +2,40 @@
 
 from collections.abc import Mapping, Sequence
 
-from yolo_postopt.evaluation.resampling import Estimate
 from yolo_postopt.evaluation.statistics import STATISTICS
-from yolo_postopt.study.results import ClassResult, Metrics, SweepResult
+from yolo_postopt.structures.model_spec import DEFAULT_CONF
+from yolo_postopt.study.results import ClassResult, Metrics, StudyResults, SweepResult
+from yolo_postopt.study.runner import StudyOutcome
 
 _MAX_LISTED_CLASSES = 3
 _OPPOSITE_METRICS = {"recall": "precision", "precision": "recall"}
 
 
-def describe_losses(
-    baseline: Metrics, tuned: Metrics, expected: Mapping[str, Estimate], classes: Sequence[ClassResult]
-) -> list[str]:
+def describe_trade_offs(outcome: StudyOutcome) -> str:
+    """Return the sentences on what the saved recipe gives up; empty if nothing is worth a mention."""
+    results = outcome.results
+    is_stock_recipe = outcome.decision.keeps_baseline and outcome.evidence.constraints is None
+    has_estimate = outcome.evidence.sample.limitation is None
+    image_conf = outcome.view_space.template.image_conf or 0.0
+    sentences = []
+    if has_estimate and not is_stock_recipe:
+        sentences += _describe_losses(results)
+    if has_estimate and results.sweep:
+        sentences.append(describe_withheld_gain(results.sweep, image_conf))
+    if image_conf < DEFAULT_CONF and not is_stock_recipe:
+        sentences.append(describe_alarm_cost(results.baseline, results.tuned, results.image_count))
+    return " ".join(sentence for sentence in sentences if sentence)
+
+
+def _describe_losses(results: StudyResults) -> list[str]:
     """Return the sentences, of which any may be empty, on what the recipe loses against stock NMS at its default."""
-    changes = {metric: expected[metric].value - getattr(baseline, metric) for metric in _OPPOSITE_METRICS}
+    baseline = results.baseline
+    changes = {metric: results.expected[metric].value - getattr(baseline, metric) for metric in _OPPOSITE_METRICS}
+    ground_truth_count = sum(row.ground_truth_count for row in results.classes)
     return [
         describe_trade(changes),
-        *(describe_class_losses(classes, metric) for metric in _OPPOSITE_METRICS),
-        describe_redundancy(baseline, tuned, sum(row.ground_truth_count for row in classes)),
+        *(describe_class_losses(results.classes, metric) for metric in _OPPOSITE_METRICS),
+        describe_redundancy(baseline, results.tuned, ground_truth_count),
     ]
 
 
@@ -56,7 +73,8 @@ def describe_redundancy(baseline: Metrics, tuned: Metrics, ground_truth_count: i
     """Return a sentence on a large rise of duplicates or double labels; empty if there is none."""
     phrases = []
     for key in ("duplicates", "double_labels"):
-        before, after = getattr(baseline, key), getattr(tuned, key)
+        before = getattr(baseline, key)
+        after = getattr(tuned, key)
         if after - before >= STATISTICS.large_loss * ground_truth_count:
             phrases.append(f"{key.replace('_', ' ')} rise from {before:.0f} to {after:.0f}")
     return f"On the tuning images, {' and '.join(phrases)}." if phrases else ""

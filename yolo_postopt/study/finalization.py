@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,20 +15,30 @@ from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.plan import Mode
 from yolo_postopt.objectives.definitions import Objective
+from yolo_postopt.objectives.results import ConstraintResult
 from yolo_postopt.objectives.support import ClassSupport, DefaultThresholds
 from yolo_postopt.recipe.trust import Trust
 from yolo_postopt.structures.class_map import ClassMap
-from yolo_postopt.study.results import ConstraintResult, Metrics
+from yolo_postopt.study.results import Metrics
 from yolo_postopt.study.summary import summarize_evaluation
 
-FoldRecipes = Sequence[tuple[np.ndarray, Recipe]]  # the images of each fold, and the recipe that is fitted without them
+
+class FoldRecipe(NamedTuple):
+    """The indices of one fold's images, and the recipe that is fitted without them."""
+
+    images: np.ndarray
+    recipe: Recipe
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class FinalRecipe:
     """A recipe that could be saved, evaluated on the whole capture.
 
-    `out_of_fold` has each image's output with the learned steps fitted without it. `constraints` are certified on that.
+    Attributes:
+        view_indices: The indices of the recipe's views in the capture.
+        evaluation: The output of `recipe`, which `metrics` summarizes.
+        out_of_fold: Each image's output with the learned steps fitted without it.
+        constraints: The study's constraints, certified on `out_of_fold`.
     """
 
     recipe: Recipe
@@ -38,95 +49,154 @@ class FinalRecipe:
     constraints: Sequence[ConstraintResult] = ()
 
 
-def _record_thresholds(recipe: Recipe, trust: Trust) -> Recipe:
-    """Return `recipe` with a copy of its thresholds in `trust`, so that an edit of `conf` moves no score."""
-    thresholds = {"default": recipe.conf} | dict.fromkeys(recipe.untuned_classes, recipe.fallback.conf)
-    return recipe.replace(trust=trust.model_copy(update={"thresholds": thresholds | recipe.class_conf}))
+@dataclass(frozen=True, kw_only=True)
+class Alternatives:
+    """The finished recipes that a study compares.
 
-
-class RecipeFinalizer:
-    """Evaluates recipes on the whole capture. `baseline` is Ultralytics' post-processing at its default threshold.
-
-    Thresholds are solved on the `distinct_images`, except under constraints, whose bounds are those of all images.
+    Attributes:
+        baseline: Ultralytics' post-processing at its default threshold.
+        sweep: The baseline with solved thresholds.
+        constrained_baseline: What gains are measured against: `sweep` if the study has constraints, else `baseline`.
+        tuned: The selected trial.
     """
 
-    def __init__(
-        self,
+    baseline: FinalRecipe
+    sweep: FinalRecipe
+    constrained_baseline: FinalRecipe
+    tuned: FinalRecipe
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeFinalizer:
+    """Solves the thresholds of recipes on the whole capture, and evaluates them there.
+
+    Attributes:
+        resamples: One resample, with the images that thresholds are solved on.
+        baseline: Ultralytics' post-processing at its default threshold.
+    """
+
+    capture: Capture
+    objective: Objective
+    resamples: ResamplingWeights
+    default_thresholds: DefaultThresholds
+    baseline: FinalRecipe
+
+    @classmethod
+    def from_baseline(
+        cls,
+        baseline: Recipe,
+        *,
         capture: Capture,
         objective: Objective,
         support: ClassSupport,
-        baseline: Recipe,
         distinct_images: np.ndarray,
-    ) -> None:
-        self._capture = capture
-        self._objective = objective
-        self._resamples = ResamplingWeights.from_capture(capture)
+    ) -> "RecipeFinalizer":
+        """Thresholds are solved on `distinct_images`, except under constraints, whose bounds are for all images."""
+        resamples = ResamplingWeights.from_capture(capture)
         if not objective.constraints:
-            self._resamples = self._resamples.select_images(distinct_images)
+            resamples = resamples.select_images(distinct_images)
         evaluation = Replay(capture, BASELINE_VIEW_INDICES).evaluate(baseline)
-        self.baseline = FinalRecipe(
-            baseline,
-            BASELINE_VIEW_INDICES,
-            evaluation,
-            evaluation,
-            summarize_evaluation(evaluation, capture, objective),
+        final_baseline = FinalRecipe(
+            recipe=baseline,
+            view_indices=BASELINE_VIEW_INDICES,
+            evaluation=evaluation,
+            out_of_fold=evaluation,
+            metrics=summarize_evaluation(evaluation, capture, objective),
         )
-        self._prior = DefaultThresholds(
-            support, ConfusionCounts.from_matches(evaluation.thresholded_matches, self._resamples)
+        baseline_counts = ConfusionCounts.from_matches(evaluation.thresholded_matches, resamples)
+        return cls(
+            capture=capture,
+            objective=objective,
+            resamples=resamples,
+            default_thresholds=DefaultThresholds(support, baseline_counts),
+            baseline=final_baseline,
         )
 
     def sweep_baseline(self, hypothesis_count: int) -> FinalRecipe:
         """Solve the thresholds of the baseline."""
-        objective = self._objective.to_sweep_objective()
-        return self.finalize(self.baseline.recipe, BASELINE_VIEW_INDICES, hypothesis_count, objective=objective)
+        finalizer = replace(self, objective=self.objective.to_sweep_objective())
+        return finalizer.finalize(self.baseline.recipe, BASELINE_VIEW_INDICES, hypothesis_count=hypothesis_count)
 
     def finalize(
         self,
         recipe: Recipe,
         view_indices: tuple[int, ...],
+        *,
         hypothesis_count: int,
-        fold_recipes: FoldRecipes = (),
-        objective: Objective | None = None,
+        fold_recipes: Sequence[FoldRecipe] = (),
     ) -> FinalRecipe:
-        """Solve the thresholds of `recipe`, whose views are these `sources`, by default for the study's objective."""
-        capture = self._capture
-        objective = objective or self._objective
-        in_val, in_predict = Replay(capture, view_indices).match_both_modes(recipe)
-        scored = self._replace_folds(in_predict, view_indices, fold_recipes) if fold_recipes else in_predict
-        recipe = self._solve_thresholds(
-            recipe, scored if objective.constraints else in_predict, hypothesis_count, objective
+        """Solve the thresholds of `recipe`, and certify the constraints.
+
+        Args:
+            recipe: The recipe, with its learned steps fitted on all images.
+            view_indices: The indices of its views in the capture.
+            hypothesis_count: The divisor of the error budget of the constraints.
+            fold_recipes: One per fold if the recipe has learned steps, else none.
+        """
+        replay = Replay(self.capture, view_indices)
+        val_matches, predict_matches = replay.match_both_modes(recipe)
+        fold_matches = self._replace_folds(predict_matches, view_indices, fold_recipes)
+        solved_matches = fold_matches if self.objective.constraints else predict_matches
+        recipe = self._solve_thresholds(recipe, solved_matches, hypothesis_count)
+        thresholds = self.capture.compile(recipe, Mode.PREDICT).score_thresholds
+        out_of_fold = Evaluation(
+            fold_matches if fold_recipes else val_matches, fold_matches.apply_thresholds(thresholds)
         )
-        thresholds = capture.compile(recipe, Mode.PREDICT).score_thresholds
-        out_of_fold = Evaluation(scored if fold_recipes else in_val, scored.apply_thresholds(thresholds))
         if recipe.trust:
             recipe = _record_thresholds(recipe, recipe.trust)
-            in_val, in_predict = Replay(capture, view_indices).match_both_modes(recipe)
-        evaluation = Evaluation(in_val, in_predict.apply_thresholds(thresholds))
-        constraints = objective.constraints.replace_hypothesis_count(hypothesis_count).certify_on_tuning_images(
-            out_of_fold.thresholded_matches, self._resamples, capture.names
+            val_matches, predict_matches = replay.match_both_modes(recipe)
+        evaluation = Evaluation(val_matches, predict_matches.apply_thresholds(thresholds))
+        constraints = self.objective.constraints.replace_hypothesis_count(hypothesis_count)
+        return FinalRecipe(
+            recipe=recipe,
+            view_indices=view_indices,
+            evaluation=evaluation,
+            out_of_fold=out_of_fold,
+            constraints=constraints.certify_on_tuning_images(
+                out_of_fold.thresholded_matches, self.resamples, self.capture.names
+            ),
+            metrics=summarize_evaluation(evaluation, self.capture, self.objective),
         )
-        metrics = summarize_evaluation(evaluation, capture, objective)
-        return FinalRecipe(recipe, view_indices, evaluation, out_of_fold, metrics, constraints)
 
-    def _replace_folds(self, matches: Matches, view_indices: tuple[int, ...], fold_recipes: FoldRecipes) -> Matches:
-        """Images that are in no fold keep their `matches`: the search did not read them."""
-        chunks = [matches.take(~np.isin(matches.images, np.concatenate([images for images, _ in fold_recipes])))]
+    def _replace_folds(
+        self, matches: Matches, view_indices: tuple[int, ...], fold_recipes: Sequence[FoldRecipe]
+    ) -> Matches:
+        """Return `matches` with those of each fold's images replaced by the output of that fold's recipe.
+
+        Images that are in no fold keep their matches: the search did not read them.
+        """
+        if not fold_recipes:
+            return matches
+        fold_images = np.concatenate([fold.images for fold in fold_recipes])
+        parts = [matches.take(~np.isin(matches.images, fold_images))]
         for images, recipe in fold_recipes:
-            chunk = Replay(self._capture.select_images(images), view_indices).match(recipe, Mode.PREDICT_CURVE)
-            chunks.append(replace(chunk, images=images[chunk.images].astype(chunk.images.dtype)))
-        return Matches.merge(chunks)
+            part = Replay(self.capture.select_images(images), view_indices).match(recipe, Mode.PREDICT_CURVE)
+            parts.append(replace(part, images=images[part.images].astype(part.images.dtype)))
+        return Matches.merge(parts)
 
-    def _solve_thresholds(
-        self, recipe: Recipe, all_matches: Matches, hypothesis_count: int, objective: Objective
-    ) -> Recipe:
-        resamples, matches = self._resamples, all_matches.select_thresholdable()
-        prior = replace(self._prior, untuned_conf=recipe.fallback.conf)
-        map_metrics = compute_map(all_matches, resamples)
-        solution = objective.solve_thresholds(matches, resamples, map_metrics, prior, hypothesis_count)
-        *per_class, shared = solution.thresholds[0].tolist()
-        defaults = np.where(prior.support.is_untuned & bool(recipe.untuned_classes), prior.untuned_conf, shared)
-        get_key = ClassMap(self._capture.names).get_key
-        class_conf = {get_key(class_id): conf for class_id, conf in enumerate(per_class) if conf != defaults[class_id]}
-        if len(per_class) == 1 or recipe.input_config.single_cls:
-            shared, class_conf = per_class[0], {}
-        return recipe.replace(conf=shared, class_conf=class_conf)
+    def _solve_thresholds(self, recipe: Recipe, all_matches: Matches, hypothesis_count: int) -> Recipe:
+        """Return `recipe` with `conf`, and with `class_conf` for the classes whose threshold is not their default."""
+        untuned_conf = recipe.fallback.conf
+        default_thresholds = replace(self.default_thresholds, untuned_conf=untuned_conf)
+        map_metrics = compute_map(all_matches, self.resamples)
+        solution = self.objective.solve_thresholds(
+            all_matches.select_thresholdable(), self.resamples, map_metrics, default_thresholds, hypothesis_count
+        )
+        *class_thresholds, shared_threshold = solution.thresholds[0].tolist()
+        if len(class_thresholds) == 1 or recipe.input_config.single_cls:
+            return recipe.replace(conf=class_thresholds[0], class_conf={})
+        has_fallback = default_thresholds.support.is_untuned & bool(recipe.untuned_classes)
+        defaults = np.where(has_fallback, untuned_conf, shared_threshold)
+        class_map = ClassMap(self.capture.names)
+        class_conf = {
+            class_map.get_key(class_id): conf
+            for class_id, conf in enumerate(class_thresholds)
+            if conf != defaults[class_id]
+        }
+        return recipe.replace(conf=shared_threshold, class_conf=class_conf)
+
+
+def _record_thresholds(recipe: Recipe, trust: Trust) -> Recipe:
+    """Return `recipe` with a copy of its thresholds in `trust`, so that an edit of `conf` moves no score."""
+    thresholds = {"default": recipe.conf} | dict.fromkeys(recipe.untuned_classes, recipe.fallback.conf)
+    return recipe.replace(trust=trust.model_copy(update={"thresholds": thresholds | recipe.class_conf}))

@@ -3,23 +3,16 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, computed_field, model_serializer
+from pydantic import Field, computed_field
 
 from yolo_postopt.evaluation.resampling import Estimate
 from yolo_postopt.evaluation.statistics import STATISTICS, StatisticsConfig
 from yolo_postopt.objectives.outcome import Outcome
+from yolo_postopt.objectives.results import ConstraintResult, ResultModel
 from yolo_postopt.recipe.origin import Level
 
 RESULTS_VERSION = 1
 Verdict = Literal["gain", "uncertain", "none", "infeasible"]
-
-
-class ResultModel(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return the stored form, as JSON values."""
-        return self.model_dump(mode="json", by_alias=True, exclude_none=True)
 
 
 class Metrics(ResultModel):
@@ -42,6 +35,8 @@ class Metrics(ResultModel):
 
 
 class ClassMetrics(ResultModel):
+    """One class under one recipe. `count_error` and `count_bias` are in boxes per image."""
+
     map: float
     precision: float
     recall: float
@@ -53,7 +48,12 @@ class ClassMetrics(ResultModel):
 
 
 class ClassResult(ResultModel):
-    """`expected` is by metric, out of fold, with the interval for a new set of as many images."""
+    """One class under the baseline and the saved recipe.
+
+    Attributes:
+        conf: The class's threshold in the saved recipe.
+        expected: By metric, the out-of-fold value with the interval for a new set of as many images.
+    """
 
     id: int
     name: str
@@ -65,57 +65,25 @@ class ClassResult(ResultModel):
 
 
 class ConclusionResult(ResultModel):
-    """`shows_gain` is whether `expected_gain` applies to the saved recipe. `trade_offs` ends `text`."""
+    """The conclusion of a study. The study sets `outcome` and `shows_gain`, and `report/verdict.py` adds the text.
 
-    heading: str
-    text: str
+    Attributes:
+        shows_gain: Whether `expected_gain` applies to the saved recipe.
+        guarantee: The sentence of `text` that certifies the constraints.
+        trade_offs: The sentences at the end of `text` on what the recipe gives up.
+    """
+
+    heading: str = ""
+    text: str = ""
     outcome: Outcome
     shows_gain: bool
-    guarantee: str | None
-    trade_offs: str
+    guarantee: str | None = None
+    trade_offs: str = ""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def exit_status(self) -> int:
         return self.outcome.exit_status
-
-
-class ConstraintResult(ResultModel):
-    """One constraint on one set of images.
-
-    Attributes:
-        class_name: None for all classes together.
-        bound: The lower confidence bound. The constraint is met if this reaches `target`.
-        upper_bound: The upper confidence bound, on images that test a finished recipe.
-        value: The measured metric; None if there is nothing to measure it on.
-        missing_image_count: About how many more images would certify the constraint, if `value` stays the same.
-        missing_label_count: The number of the constraint's ground-truth boxes in those images.
-    """
-
-    metric: str
-    class_name: str | None = Field(serialization_alias="class")
-    level: Level
-    target: float
-    bound: float
-    upper_bound: float | None = None
-    outcome: Outcome
-    value: float | None
-    missing_image_count: int | None = Field(default=None, serialization_alias="more_images")
-    missing_label_count: int | None = Field(default=None, serialization_alias="more_labels")
-
-    @computed_field(alias="met")  # type: ignore[prop-decorator]
-    @property
-    def is_met(self) -> bool:
-        return self.outcome is Outcome.MET
-
-    @property
-    def is_reached(self) -> bool:
-        """Whether the measured value is at least the target, whatever the noise."""
-        return self.value is not None and self.value >= self.target
-
-    @model_serializer(mode="wrap")
-    def _keep_class(self, serialize: Any, info: Any) -> dict[str, Any]:
-        return {"metric": self.metric, "class" if info.by_alias else "class_name": None} | serialize(self)
 
 
 class FloorResult(ResultModel):
@@ -143,7 +111,13 @@ class SweepResult(ResultModel):
 
 
 class HoldoutResult(ResultModel):
-    """`gain` is that of the tuned recipe, even if it was rejected. Seen images are left out of `image_count`."""
+    """The baseline and the saved recipe on the holdout.
+
+    Attributes:
+        image_count: The number of images that were scored.
+        seen_image_count: The number of images that were left out, as the study or the training saw them.
+        gain: By metric, the gain of the tuned recipe, even if it was rejected.
+    """
 
     split: str
     image_count: int = Field(serialization_alias="images")
@@ -169,6 +143,8 @@ class PassResult(ResultModel):
 
 
 class Timings(ResultModel):
+    """The post-processing time per image, in milliseconds."""
+
     baseline: float
     tuned: float
 
@@ -197,7 +173,7 @@ class StudyResults(ResultModel):
     is_interrupted: bool = Field(serialization_alias="interrupted")
     is_stopped_early: bool = Field(serialization_alias="stopped_early")
     baseline: Metrics
-    stock_objective: float = Field(exclude=True)  # with constraints, `baseline.objective` is that of `floor`
+    stock_objective: float = Field(exclude=True)  # with constraints, `baseline.objective` is the constrained baseline's
     tuned: Metrics
     expected: dict[str, Estimate]
     expected_gain: dict[str, Estimate]
@@ -213,12 +189,12 @@ class StudyResults(ResultModel):
     statistics: StatisticsConfig = STATISTICS
     # Where the capture came from, which `tune` adds.
     command: str = ""
-    settings: dict[str, Any] = {}
-    fingerprints: dict[str, str] = {}
-    versions: dict[str, str] = {}
+    settings: dict[str, Any] = Field(default_factory=dict)
+    fingerprints: dict[str, str] = Field(default_factory=dict)
+    versions: dict[str, str] = Field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TrialResult:
     """One row of `trials.csv`."""
 
@@ -230,67 +206,3 @@ class TrialResult:
     is_allowed: bool
     seconds: float
     parameters: dict[str, Any]
-
-
-class CheckResult(ResultModel):
-    """The outcome of `check`. `failures` has a sentence per failed test, and `undecided` per test without evidence."""
-
-    failures: list[str]
-    undecided: list[str]
-    notes: list[str]
-    image_count: int = Field(serialization_alias="images")
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def outcome(self) -> Outcome:
-        return Outcome.NOT_MET if self.failures else Outcome.UNDECIDED if self.undecided else Outcome.MET
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def passed(self) -> bool:
-        return self.outcome is Outcome.MET
-
-
-class AcceptanceResult(CheckResult):
-    """`check` with labels. `baseline` is Ultralytics' NMS, at the thresholds of `origin.stock_conf` if any."""
-
-    failed_classes: list[str]
-    background_image_count: int = Field(serialization_alias="background_images")
-    objective: str
-    level: Level
-    constraints: list[ConstraintResult]
-    recorded: dict[str, float]
-    is_baseline_constrained: bool = Field(serialization_alias="constrained_baseline")
-    baseline: Metrics
-    tuned: Metrics
-    classes: list[ClassResult]
-
-
-class ComparedClass(ClassMetrics):
-    id: int
-    name: str
-    ground_truth_count: int = Field(serialization_alias="labels")
-    gain: dict[str, Estimate]
-
-
-class ComparisonRow(ResultModel):
-    """One row of `compare.json`. Each `gain` is over the first row."""
-
-    postprocess: str
-    model: str
-    objective: float
-    map: float
-    map50: float
-    f1: float
-    precision: float
-    recall: float
-    image_precision: float
-    image_recall: float
-    duplicates: float
-    double_labels: float
-    gain: dict[str, Estimate]
-    constraints: list[ConstraintResult]
-    classes: list[ComparedClass]
-    milliseconds: float
-    passes: int
-    forward_ms: float

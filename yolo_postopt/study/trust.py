@@ -23,8 +23,9 @@ def _rate_evidence(counts: np.ndarray, count_range: tuple[float, float]) -> np.n
 def sum_in_ranges(coordinates: np.ndarray, weights: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
     """Return for each range, from `lows` up to `highs`, the sum of the `weights` of the `coordinates` in it."""
     order = np.argsort(coordinates)
+    sorted_coordinates = coordinates[order]
     totals = np.append(0, weights[order].cumsum())
-    return totals[coordinates[order].searchsorted(highs)] - totals[coordinates[order].searchsorted(lows)]
+    return totals[sorted_coordinates.searchsorted(highs)] - totals[sorted_coordinates.searchsorted(lows)]
 
 
 def _count_narrow_peak(coordinates: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -35,7 +36,8 @@ def _count_narrow_peak(coordinates: np.ndarray, weights: np.ndarray) -> np.ndarr
     center = np.median(coordinates) if len(coordinates) else 0.0
     peak_weight = weights[np.abs(coordinates - center) <= KNOT_STEP / 2].sum()
     is_narrow = peak_weight >= _MIN_PEAK_FRACTION * weights.sum()
-    return is_narrow * (np.abs(KNOTS - center) <= KNOT_STEP) * peak_weight / 2
+    is_adjacent = np.abs(KNOTS - center) <= KNOT_STEP
+    return np.where(is_narrow & is_adjacent, peak_weight / 2, 0.0)
 
 
 def _fit_curve(coordinates: np.ndarray, weights: np.ndarray, count_range: tuple[float, float]) -> Curve:
@@ -45,7 +47,9 @@ def _fit_curve(coordinates: np.ndarray, weights: np.ndarray, count_range: tuple[
     counts = np.minimum(lower_counts, upper_counts)
     counts = np.maximum(counts, _count_narrow_peak(coordinates, weights))
     values = _rate_evidence(counts, count_range)
-    first, last = np.flatnonzero(values)[[0, -1]] if values.any() else (0, 0)
+    first = last = 0
+    if values.any():
+        first, last = np.flatnonzero(values)[[0, -1]]
     return Curve(start=KNOTS[first], values=values[first : last + 1].tolist())
 
 
@@ -55,17 +59,15 @@ def estimate_trust(capture: Capture, support: ClassSupport, input_config: InputC
     image_weights = ResamplingWeights.from_capture(capture).independence_weights
     ground_truth = capture.counted_ground_truth
     label_sizes = measure_sizes(ground_truth, capture.candidates.image_sizes, size_frame)
-    mean_sizes, crowding = measure_images(
-        capture.candidates.select_views(BASELINE_VIEW_INDICES), np.ones(1), size_frame
-    ).T
+    label_weights = image_weights[ground_truth.get_image_indices()]
+    baseline_candidates = capture.candidates.select_views(BASELINE_VIEW_INDICES)
+    mean_sizes, crowding = measure_images(baseline_candidates, np.ones(1), size_frame).T
     class_trust = _rate_evidence(support.effective_counts, STATISTICS.trust_class_counts)
     get_key = ClassMap(capture.names).get_key
     class_ids = np.flatnonzero((class_trust < 1) & ~support.is_untuned).tolist()
     classes = {"default" if input_config.single_cls else get_key(index): class_trust[index] for index in class_ids}
     return Trust(
-        box_size=_fit_curve(
-            label_sizes, image_weights[ground_truth.get_image_indices()], STATISTICS.trust_label_counts
-        ),
+        box_size=_fit_curve(label_sizes, label_weights, STATISTICS.trust_label_counts),
         mean_size=_fit_curve(mean_sizes, image_weights, STATISTICS.trust_image_counts),
         crowding=_fit_curve(crowding, image_weights, STATISTICS.trust_image_counts),
         classes=classes,

@@ -1,219 +1,221 @@
-"""The conclusion of a study. The verdict, its wording and the exit status are all derived here, from all evidence."""
+"""The verdict of a study, and the evidence that decides it. `report/verdict.py` puts both into sentences."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 
 from yolo_postopt.evaluation.resampling import Estimate
 from yolo_postopt.evaluation.statistics import STATISTICS
-from yolo_postopt.objectives.names import describe_objective, format_objective
 from yolo_postopt.objectives.outcome import Outcome
-from yolo_postopt.report.guarantee import describe_measurements, explain_unmet, format_constraint_name, format_guarantee
-from yolo_postopt.study.holdout import HoldoutEvidence
-from yolo_postopt.study.results import ConstraintResult, Verdict
-
-_KEEP_BASELINE, _CHECK_FIRST = "Keep stock NMS", "Check the recipe on other images before you use it"
+from yolo_postopt.objectives.results import ConstraintResult
+from yolo_postopt.study.results import Verdict
 
 
-@dataclass(frozen=True)
+class Limitation(Enum):
+    """Why cross-validation says nothing about unseen images."""
+
+    TRAINING_IMAGES = auto()
+    TOO_FEW_GROUPS = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleEvidence:
+    """The composition of the tuning split.
+
+    Attributes:
+        group_count: The number of groups of related images.
+        training_image_count: How many of the images the model was trained on, as far as that is known.
+        background_image_count: How many of the images have no label.
+    """
+
+    image_count: int
+    group_count: int
+    training_image_count: int = 0
+    background_image_count: int = 0
+
+    @property
+    def background_fraction(self) -> float:
+        return self.background_image_count / self.image_count
+
+    @property
+    def limitation(self) -> Limitation | None:
+        """Why the split permits no estimate for unseen images; None if it permits one."""
+        if self.training_image_count > STATISTICS.max_training_fraction * self.image_count:
+            return Limitation.TRAINING_IMAGES
+        if self.group_count < STATISTICS.fold_count:
+            return Limitation.TOO_FEW_GROUPS
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObjectiveEvidence:
+    """The objective, and what cross-validation estimates for it.
+
+    Attributes:
+        sign: 1 if a higher value is better, else -1.
+        is_image_level: Whether it counts the decisions per image, and not boxes.
+        baseline_value: The value that `gain` is relative to.
+        gain: The tuned recipe's gain on new images. A positive gain is better, whatever `sign`.
+        expected: The tuned recipe's value on new images.
+        pretrained_credit: By how much the tuned recipe may measure worse than the baseline, and still be expected to
+            gain. It is 0 for a recipe without a pretrained step.
+    """
+
+    name: str
+    sign: int
+    is_image_level: bool = False
+    baseline_value: float
+    gain: Estimate
+    expected: Estimate
+    pretrained_credit: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
 class ConstraintEvidence:
-    """The constraints on the tuning images, with thresholds that are solved for them."""
+    """The constraints on the tuning images, with thresholds that are solved for them, and what they count.
+
+    Attributes:
+        match_iou: The overlap with a label that makes a box correct.
+        is_single_class: Whether all classes are merged.
+        counted_class_names: The classes that are counted; None for all.
+    """
 
     baseline: Sequence[ConstraintResult]
     tuned: Sequence[ConstraintResult]
     match_iou: float
-    scope: str = ""
+    is_single_class: bool = False
+    counted_class_names: Sequence[str] | None = None
+
+    def get_saved_results(self, keeps_baseline: bool) -> Sequence[ConstraintResult]:
+        return self.baseline if keeps_baseline else self.tuned
+
+
+@dataclass(frozen=True, kw_only=True)
+class HoldoutEvidence:
+    """A paired comparison of the tuned recipe with the baseline on the holdout.
+
+    Attributes:
+        gain: By metric, the recipe's gain over the baseline; positive is better.
+        baseline_value: The baseline's objective.
+        harmed_classes: By class name, the loss of F1 where it is both large and significant.
+    """
+
+    gain: Mapping[str, Estimate]
+    baseline_value: float
+    harmed_classes: Mapping[str, float]
+    baseline_constraints: Sequence[ConstraintResult] = ()
+    tuned_constraints: Sequence[ConstraintResult] = ()
+
+    def get_saved_constraints(self, keeps_baseline: bool) -> Sequence[ConstraintResult]:
+        return self.baseline_constraints if keeps_baseline else self.tuned_constraints
+
+    def list_violations(self, keeps_baseline: bool) -> list[ConstraintResult]:
+        """Return the constraints that the saved recipe misses beyond noise."""
+        return [item for item in self.get_saved_constraints(keeps_baseline) if item.outcome is Outcome.NOT_MET]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
-    """All that the verdict depends on.
+    """All that the verdict depends on. `constraints` and `holdout` are None for a study that has none."""
 
-    Attributes:
-        baseline_value: The objective that `gain` is relative to. A positive `gain` is better, whatever `sign`.
-        expected: The tuned recipe's objective on new images.
-        pretrained_credit: As in `TrialSelector`; 0 for a recipe without a pretrained step.
-    """
-
-    objective: str
-    sign: int
-    baseline_value: float
-    gain: Estimate
-    expected: Estimate
-    image_count: int
-    group_count: int
-    training_image_count: int
+    objective: ObjectiveEvidence
+    sample: SampleEvidence
     constraints: ConstraintEvidence | None = None
     holdout: HoldoutEvidence | None = None
     is_holdout_interrupted: bool = False
-    background_image_count: int = 0
-    is_image_level: bool = False
-    pretrained_credit: float = 0.0
-
-    @property
-    def is_training_set(self) -> bool:
-        return self.training_image_count > STATISTICS.max_training_fraction * self.image_count
 
 
-@dataclass(frozen=True)
-class Conclusion:
-    """`keeps_baseline` is whether the baseline is saved in place of the tuned recipe. `guarantee` is part of `text`."""
+class Reason(Enum):
+    """The finding that decides the verdict."""
+
+    SIGNIFICANT_GAIN = auto()
+    PROBABLE_GAIN = auto()  # the estimate is positive, but its interval includes 0
+    PRETRAINED_GAIN = auto()  # the estimate is positive only with `pretrained_credit`
+    NO_GAIN = auto()
+    NO_ESTIMATE = auto()  # the sample has a `Limitation`
+    HOLDOUT_INTERRUPTED = auto()
+    HOLDOUT_LOSS = auto()
+    HOLDOUT_HARMED_CLASSES = auto()
+    HOLDOUT_BELOW_ESTIMATE = auto()
+    HOLDOUT_VIOLATION = auto()  # the saved recipe misses a constraint on the holdout
+    NONE_FEASIBLE = auto()  # neither recipe meets the constraints on the tuning images
+    ONLY_BASELINE_FEASIBLE = auto()
+    ONLY_TUNED_FEASIBLE = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decision:
+    """What a study concludes from its evidence.
+
+    Attributes:
+        keeps_baseline: Whether the baseline is saved instead of the tuned recipe.
+        outcome: Whether the saved recipe meets the constraints, which determines the exit status.
+        has_guarantee: Whether there are constraints, and they are certified for new images.
+    """
 
     verdict: Verdict
-    heading: str
-    text: str
+    reason: Reason
     keeps_baseline: bool = False
-    guarantee: str | None = None
     outcome: Outcome = Outcome.MET
+    has_guarantee: bool = False
 
 
-def create_conclusion(evidence: Evidence) -> Conclusion:
-    conclusion, constraints = _compare_with_baseline(evidence), evidence.constraints
-    if constraints is None:
-        return conclusion
-    baseline_shortfall, tuned_shortfall = (
-        max(item.target - item.bound for item in results) for results in (constraints.baseline, constraints.tuned)
-    )
-    noun = "constraint" if len(constraints.tuned) == 1 else "constraints"
-    if min(baseline_shortfall, tuned_shortfall) > 0:
-        keeps_baseline = baseline_shortfall <= tuned_shortfall
-        closest = constraints.baseline if keeps_baseline else constraints.tuned
-        text = (
-            f"No recipe meets the {noun} with 90% confidence. The saved recipe comes closest, and runs in val, "
-            f"check and compare only. {explain_unmet(closest)}"
-        )
-        outcome = Outcome.combine(item.outcome for item in closest)
-        return Conclusion("infeasible", _name_unmet(closest), text, keeps_baseline, outcome=outcome)
-    if tuned_shortfall > 0:
-        text = f"No tuned recipe meets the {noun}, so the recipe is stock NMS with thresholds that do."
-        conclusion = Conclusion("none", _KEEP_BASELINE, text, True)
-    elif baseline_shortfall > 0 and conclusion.keeps_baseline:
-        text = (
-            f"Only the recipe meets the {noun}; stock NMS does not at any threshold. The cost: on new images, "
-            f"{_describe_expectation(evidence)}.{_describe_holdout(evidence)}"
-        )
-        conclusion = Conclusion("uncertain", f"Only the tuned recipe meets the {noun}", text)
-    remark = ""
-    if holdout := evidence.holdout:
-        measured = holdout.baseline_constraints if conclusion.keeps_baseline else holdout.tuned_constraints
-        if broken := [item for item in measured if item.outcome is Outcome.NOT_MET]:
-            text = (
-                f"On the holdout, {describe_measurements(broken)}. Do not deploy the recipe: the tuning split does "
-                "not represent those images."
-            )
-            return Conclusion(
-                "infeasible", _name_unmet(broken), text, conclusion.keeps_baseline, outcome=Outcome.NOT_MET
-            )
-        remark = f" On the holdout, {describe_measurements(measured)}."
-    outcome = Outcome.MET
-    if limitation := explain_missing_estimate(evidence):
-        outcome = Outcome.UNDECIDED
-        guarantee = f"It meets the {noun} on these images only, which guarantees nothing."
-        guarantee += "" if limitation in conclusion.text else f" {limitation}"
-    else:
-        background_fraction = evidence.background_image_count / evidence.image_count
-        guarantee = format_guarantee(
-            constraints.tuned, evidence.image_count, background_fraction, constraints.match_iou, constraints.scope
-        )
-    text = f"{conclusion.text} {guarantee}{remark}"
-    heading = "Use stock NMS with the saved thresholds" if conclusion.keeps_baseline else conclusion.heading
-    return Conclusion(
-        conclusion.verdict, heading, text, conclusion.keeps_baseline, None if limitation else guarantee, outcome
-    )
+def decide_verdict(evidence: Evidence) -> Decision:
+    """Compare the tuned recipe with the baseline. Constraints take precedence over that comparison."""
+    decision = _compare_with_baseline(evidence)
+    if evidence.constraints is None:
+        return decision
+    decision = _apply_constraints(decision, evidence.constraints)
+    if decision.verdict == "infeasible":
+        return decision
+    if evidence.holdout and evidence.holdout.list_violations(decision.keeps_baseline):
+        return replace(decision, verdict="infeasible", reason=Reason.HOLDOUT_VIOLATION, outcome=Outcome.NOT_MET)
+    if evidence.sample.limitation:
+        return replace(decision, outcome=Outcome.UNDECIDED)
+    return replace(decision, has_guarantee=True)
 
 
-def _name_unmet(constraints: Sequence[ConstraintResult]) -> str:
-    first = next(item for item in constraints if not item.is_met)
-    return f"Do not deploy: {first.target:g} is not guaranteed for {format_constraint_name(first)}"
-
-
-def _compare_with_baseline(evidence: Evidence) -> Conclusion:
-    gain, holdout, limitation = evidence.gain, evidence.holdout, explain_missing_estimate(evidence)
-    expectation = _describe_expectation(evidence)
-    on_holdout = _describe_holdout(evidence)
-    if gain.value + evidence.pretrained_credit <= 0 or gain.high <= 0:
-        reason = limitation or f"With the best tuned recipe, on new images {expectation}."
-        start = "Other steps do not help here." if evidence.constraints else "Tuning does not help here."
-        end = "stock NMS with solved thresholds" if evidence.constraints else "stock NMS"
-        return Conclusion("none", _KEEP_BASELINE, f"{start} {reason} The recipe is {end}.", True)
+def _compare_with_baseline(evidence: Evidence) -> Decision:
+    gain = evidence.objective.gain
+    holdout = evidence.holdout
+    if gain.value + evidence.objective.pretrained_credit <= 0 or gain.high <= 0:
+        return Decision(verdict="none", reason=Reason.NO_GAIN, keeps_baseline=True)
     if holdout and holdout.gain["objective"].high < 0:
-        text = (
-            f"The holdout contradicts the tuning split, and the tuned recipe is rejected.{on_holdout} The recipe is "
-            "stock NMS. Tune on images that represent both splits."
-        )
-        return Conclusion("none", _KEEP_BASELINE, text, True)
-    if limitation:
-        return Conclusion("uncertain", _CHECK_FIRST, limitation + on_holdout)
+        return Decision(verdict="none", reason=Reason.HOLDOUT_LOSS, keeps_baseline=True)
+    if evidence.sample.limitation:
+        return Decision(verdict="uncertain", reason=Reason.NO_ESTIMATE)
     if evidence.is_holdout_interrupted:
-        return Conclusion("uncertain", _CHECK_FIRST, f"The holdout was interrupted. On new images, {expectation}.")
+        return Decision(verdict="uncertain", reason=Reason.HOLDOUT_INTERRUPTED)
     if holdout and holdout.harmed_classes:
-        losses = ", ".join(f"{name} ({-100 * loss:+.1f})" for name, loss in holdout.harmed_classes.items())
-        text = (
-            f"On the holdout the recipe lowers the F1 of {losses} beyond noise. Before you use it, add images like "
-            f"the holdout's to the tuning split and tune again.{on_holdout}"
-        )
-        return Conclusion("uncertain", _CHECK_FIRST, text)
+        return Decision(verdict="uncertain", reason=Reason.HOLDOUT_HARMED_CLASSES)
     if holdout and holdout.gain["objective"].high < gain.low:
-        text = (
-            f"The holdout contradicts the estimate from the tuning split, which is that {expectation}.{on_holdout} "
-            "Expect no more than that, and tune on images that represent both splits."
-        )
-        return Conclusion("uncertain", _CHECK_FIRST, text)
+        return Decision(verdict="uncertain", reason=Reason.HOLDOUT_BELOW_ESTIMATE)
     if gain.low > 0:
-        text = f"The recipe beats stock NMS. On new images, {expectation}.{on_holdout}"
-        return Conclusion("gain", "Use the tuned recipe", text)
+        return Decision(verdict="gain", reason=Reason.SIGNIFICANT_GAIN)
     if gain.value <= 0:
-        text = (
-            f"{evidence.group_count} independent images are too few to tell the recipe from stock NMS. It is saved "
-            f"because its pretrained refiner gains on most data. By these images alone, {expectation}.{on_holdout}"
+        return Decision(verdict="uncertain", reason=Reason.PRETRAINED_GAIN)
+    return Decision(verdict="uncertain", reason=Reason.PROBABLE_GAIN)
+
+
+def _apply_constraints(decision: Decision, constraints: ConstraintEvidence) -> Decision:
+    """Return `decision`, unless the constraints on the tuning images rule out the tuned recipe or the saved one."""
+    baseline_shortfall = _compute_shortfall(constraints.baseline)
+    tuned_shortfall = _compute_shortfall(constraints.tuned)
+    if baseline_shortfall > 0 and tuned_shortfall > 0:
+        keeps_baseline = baseline_shortfall <= tuned_shortfall
+        return Decision(
+            verdict="infeasible",
+            reason=Reason.NONE_FEASIBLE,
+            keeps_baseline=keeps_baseline,
+            outcome=Outcome.combine(item.outcome for item in constraints.get_saved_results(keeps_baseline)),
         )
-        return Conclusion("uncertain", _CHECK_FIRST, text)
-    text = (
-        f"The recipe is probably better than stock NMS, but {evidence.group_count} independent images are too few to "
-        f"be sure. On new images, {expectation}.{on_holdout}"
-    )
-    return Conclusion("uncertain", "The recipe is probably better", text)
+    if tuned_shortfall > 0:
+        return Decision(verdict="none", reason=Reason.ONLY_BASELINE_FEASIBLE, keeps_baseline=True)
+    if baseline_shortfall > 0 and decision.keeps_baseline:
+        return Decision(verdict="uncertain", reason=Reason.ONLY_TUNED_FEASIBLE)
+    return decision
 
 
-def explain_missing_estimate(evidence: Evidence) -> str:
-    """Return why cross-validation says nothing about unseen images; empty if it does."""
-    if evidence.is_training_set:
-        return (
-            f"No gain on unseen images can be estimated: {evidence.training_image_count} of the {evidence.image_count} "
-            "images are in the training set. Tune on images that the model was not trained on."
-        )
-    if evidence.group_count < STATISTICS.fold_count:
-        return (
-            f"No gain on unseen images can be estimated: the {evidence.image_count} images form {evidence.group_count} "
-            f"group(s) of related images, and cross-validation needs {STATISTICS.fold_count}. Add other scenes, or "
-            "pass groups=False if the images are independent."
-        )
-    return ""
-
-
-def _describe_change(evidence: Evidence, start: float, end: float, qualifier: str = "") -> str:
-    """Such as `cost per image falls from 1.96 to 1.5`."""
-    quantity = describe_objective(evidence.objective, evidence.is_image_level)
-    start_text, end_text = (format_objective(evidence.objective, value) for value in (start, end))
-    if end_text == start_text:
-        return f"{quantity} stays at {qualifier}{end_text}"
-    return f"{quantity} {'rises' if end > start else 'falls'} from {start_text} to {qualifier}{end_text}"
-
-
-def _describe_gain(evidence: Evidence, gain: Estimate) -> str:
-    value, low, high = (format_objective(evidence.objective, item, "+") for item in (gain.value, gain.low, gain.high))
-    return f"a gain of {value} ({low} to {high})"
-
-
-def _describe_expectation(evidence: Evidence) -> str:
-    expected = evidence.expected
-    change = _describe_change(evidence, evidence.baseline_value, expected.value, "about ")
-    low, high = (format_objective(evidence.objective, value) for value in (expected.low, expected.high))
-    return f"{change} (90% interval {low} to {high}), {_describe_gain(evidence, evidence.gain)}"
-
-
-def _describe_holdout(evidence: Evidence) -> str:
-    if (holdout := evidence.holdout) is None:
-        return ""
-    gain = holdout.gain["objective"]
-    change = _describe_change(evidence, holdout.baseline_value, holdout.baseline_value + evidence.sign * gain.value)
-    return f" On the holdout, {change}, {_describe_gain(evidence, gain)}."
+def _compute_shortfall(results: Sequence[ConstraintResult]) -> float:
+    """Return the largest distance of a lower bound below its target; 0 or less if all constraints are met."""
+    return max(item.target - item.bound for item in results)

@@ -1,4 +1,4 @@
-"""The second baseline, and what the terminal says that a recipe gives up."""
+"""The sweep of stock NMS, and the sentences on what a recipe gives up."""
 
 import pytest
 from helpers.scenes import create_noisy_capture
@@ -30,17 +30,15 @@ def test_study_states_the_recall_that_it_gives_up():
     assert describe_class_losses(results.classes, "recall") in results.conclusion.text
 
 
-def test_constrained_study_names_the_class_that_pays():
+def test_constrained_study_names_the_class_that_loses_recall():
     capture = create_noisy_capture(0, 120, low_confidence_class=1)
     results = run_synthetic_study(capture, trials=3, min_precision={"a": 0.7}, methods="nms").results
     loss = results.classes[0].baseline.recall - results.classes[0].expected["recall"].value
     assert f"Recall falls by {100 * loss:.0f} points for a" in results.conclusion.text
     row = results.classes[2]
-    poorer = row.model_copy(update={"expected": {"precision": Estimate(row.baseline.precision - 0.2, 0, 1)}})
-    assert (
-        describe_class_losses([poorer, poorer.model_copy(update={"expected": None})], "precision")
-        == "Precision falls by 20 points for c."
-    )
+    less_precise = row.model_copy(update={"expected": {"precision": Estimate(row.baseline.precision - 0.2, 0, 1)}})
+    without_estimate = row.model_copy(update={"expected": None})
+    assert describe_class_losses([less_precise, without_estimate], "precision") == "Precision falls by 20 points for c."
 
 
 def test_describe_redundancy_states_large_rises_only():
@@ -51,7 +49,8 @@ def test_describe_redundancy_states_large_rises_only():
 
 def test_study_shows_stock_nms_with_tuned_thresholds_and_each_class():
     outcome = run_synthetic_study(holdout=TEST_CAPTURE, trials=3)
-    results, sweep = outcome.results, outcome.results.sweep
+    results = outcome.results
+    sweep = results.sweep
     recipe = outcome.view_space.create_baseline().replace(conf=sweep.conf, class_conf=sweep.class_conf)
     assert results.holdout.sweep.to_dict() == compute_metrics(recipe, TEST_CAPTURE, outcome.objective)
     assert sweep.metrics.f1 > results.baseline.f1 and sweep.metrics.map == results.baseline.map

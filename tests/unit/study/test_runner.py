@@ -26,12 +26,11 @@ def compute_out_of_sample_metrics(outcome):
 
 def test_study_runs_baseline_first_and_every_method_and_its_gain_generalizes():
     outcome = run_synthetic_study(create_noisy_capture(7, 120), trials=20)  # a 90% interval misses for some seeds
-    results, (before, after) = outcome.results.to_dict(), compute_out_of_sample_metrics(outcome)
+    results = outcome.results.to_dict()
+    before, after = compute_out_of_sample_metrics(outcome)
     assert outcome.trials[0].metrics["map"] == results["baseline"]["map"]
-    assert {name for trial in outcome.trials for name in trial.method.split(" + ")} == set(list_methods()) - {
-        "vote",
-        "rescore",
-    }
+    tried_methods = {name for trial in outcome.trials for name in trial.method.split(" + ")}
+    assert tried_methods == set(list_methods()) - {"vote", "rescore"}
     assert (results["verdict"], results["trials"]) == ("gain", 20)
     for name in ("map", "f1"):
         assert results["expected_gain"][name]["low"] - 0.01 < after[name] - before[name]
@@ -44,20 +43,20 @@ def test_study_runs_baseline_first_and_every_method_and_its_gain_generalizes():
 def test_study_without_gain_returns_baseline():
     box = [[10, 10, 90, 90]]
     outcome = run_synthetic_study(create_capture([(box, [0.9], [0], box, [0])] * 10), trials=20)
-    assert (outcome.results.verdict, outcome.recipe.replace(origin=None)) == (
-        "none",
-        outcome.view_space.create_baseline(),
-    )
+    assert outcome.results.verdict == "none"
+    assert outcome.recipe.replace(origin=None) == outcome.view_space.create_baseline()
     assert "The recipe is stock NMS" in outcome.results.conclusion.text
 
 
 def test_study_reports_no_gain_on_pure_noise():
     """Scores and sizes are independent of the ground truth, so any gain on these images is selection bias."""
-    rng, images = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    images = []
     for _ in range(30):
         corners = np.stack(np.meshgrid(*[np.arange(4) * 150.0] * 2), -1).reshape(-1, 2)
         boxes = np.hstack([corners, corners + rng.uniform(40, 120, (16, 2))])
-        classes, is_object = rng.integers(0, 3, 16), rng.random(16) < 0.5
+        classes = rng.integers(0, 3, 16)
+        is_object = rng.random(16) < 0.5
         images.append((boxes, rng.uniform(0.3, 0.9, 16), classes, boxes[is_object], classes[is_object]))
     results = run_synthetic_study(create_capture(images), objective="map", trials=60).results.to_dict()
     assert results["verdict"] != "gain"
@@ -95,10 +94,8 @@ def test_constraint_is_met_with_margin(objective, constrained_metric, target):
 
 def test_precision_constraint_reports_background_fraction():
     fraction = np.mean(np.diff(TUNING_CAPTURE.ground_truth.offsets) == 0)
-    assert (
-        f"of which {fraction:.0%} are background"
-        in run_synthetic_study(objective="recall", min_precision=0.8).results.conclusion.text
-    )
+    results = run_synthetic_study(objective="recall", min_precision=0.8).results
+    assert f"of which {fraction:.0%} are background" in results.conclusion.text
 
 
 def test_study_searches_subset_of_large_capture_and_evaluates_all_images(monkeypatch):
@@ -110,15 +107,21 @@ def test_study_searches_subset_of_large_capture_and_evaluates_all_images(monkeyp
 
 @pytest.mark.parametrize("options", [{"objective": "precision", "min_recall": 0.9}, {"objective": "cost"}], ids=str)
 def test_results_table_gain_is_difference_of_two_columns(options):
-    results, has_constraint = run_synthetic_study(**options).results, "min_recall" in options
+    results = run_synthetic_study(**options).results
+    has_constraint = "min_recall" in options
     heading, *rows = create_results_table(results)
     tuned_index = heading.index("tuned")
-    reference_index = tuned_index - 1 if has_constraint else heading.index("stock")
-    for row in (row for row in rows if row[tuned_index + 2] and row[tuned_index + 1] != "100.0"):  # that is the cap
-        difference = (float(row[tuned_index + 1]) - float(row[reference_index])) * (-1 if row[0] == "cost" else 1)
-        assert difference == pytest.approx(
-            float(row[tuned_index + 2].split()[0]), abs=0.02 if row[0] == "cost" else 0.11
-        )
+    baseline_index = tuned_index - 1 if has_constraint else heading.index("stock")
+    for row in rows:
+        expected_cell, gain_cell = row[tuned_index + 1 : tuned_index + 3]
+        if not gain_cell or expected_cell == "100.0":  # the expected value is clipped there
+            continue
+        difference = float(expected_cell) - float(row[baseline_index])
+        gain = float(gain_cell.split()[0])
+        if row[0] == "cost":
+            assert -difference == pytest.approx(gain, abs=0.02)
+        else:
+            assert difference == pytest.approx(gain, abs=0.11)
     assert ("conf=" in heading[tuned_index - 1]) == has_constraint == (results.floor is not None)
     assert ("cost per image falls from" in results.conclusion.text) != has_constraint
 
@@ -130,18 +133,12 @@ def transform_scores(capture, transform):
 
 def test_contradicting_holdout_changes_verdict():
     overconfident = transform_scores(TUNING_CAPTURE, lambda scores: scores**0.1)
-    assert (
-        run_synthetic_study(
-            overconfident, transform_scores(TEST_CAPTURE, lambda scores: scores**0.1), objective="f1"
-        ).results.verdict
-        == "gain"
-    )
+    overconfident_holdout = transform_scores(TEST_CAPTURE, lambda scores: scores**0.1)
+    assert run_synthetic_study(overconfident, overconfident_holdout, objective="f1").results.verdict == "gain"
     # The objective `f1` has `trust`, which would keep the tuned threshold from the holdout's lower scores.
     outcome = run_synthetic_study(overconfident, TEST_CAPTURE, objective="fbeta", beta=1, methods="nms")
-    assert (outcome.results.verdict, outcome.recipe.replace(origin=None)) == (
-        "none",
-        outcome.view_space.create_baseline(),
-    )
+    assert outcome.results.verdict == "none"
+    assert outcome.recipe.replace(origin=None) == outcome.view_space.create_baseline()
     assert outcome.results.holdout.gain["f1"].high < 0
     results = run_synthetic_study(
         overconfident, TEST_CAPTURE, objective="precision", min_recall=0.8, methods="nms"
@@ -152,7 +149,8 @@ def test_contradicting_holdout_changes_verdict():
 def test_grouped_copies_do_not_narrow_interval_or_constraint_margin():
     scenes = create_noisy_capture(0, 20)
     copies = replace(scenes.select_images(np.arange(20).repeat(5)), groups=np.arange(20).repeat(5))
-    widths, margins = [], []
+    widths = []
+    margins = []
     for capture in (scenes, copies, replace(copies, groups=None)):
         results = run_synthetic_study(capture, objective="precision", min_recall=0.6).results.to_dict()
         widths.append(results["expected_gain"]["map"]["high"] - results["expected_gain"]["map"]["low"])
@@ -163,9 +161,9 @@ def test_grouped_copies_do_not_narrow_interval_or_constraint_margin():
 
 
 def test_single_group_gives_no_gain_estimate():
-    results = run_synthetic_study(
-        *(replace(capture, groups=np.zeros(len(capture), int)) for capture in (TUNING_CAPTURE, TEST_CAPTURE))
-    ).results.to_dict()
+    tuning = replace(TUNING_CAPTURE, groups=np.zeros(len(TUNING_CAPTURE), int))
+    holdout = replace(TEST_CAPTURE, groups=np.zeros(len(TEST_CAPTURE), int))
+    results = run_synthetic_study(tuning, holdout).results.to_dict()
     assert results["holdout"]["gain"]["f1"]["high"] - results["holdout"]["gain"]["f1"]["low"] > 0.01
     assert (results["verdict"], results["groups"], results["conclusion"]["shows_gain"]) == ("uncertain", 1, False)
 

@@ -24,10 +24,8 @@ def test_grid_sampler_runs_each_point_of_space_file_once():
         b"\xef\xbb\xbfNMS: {iou: [0.4, '5e-1'], overlap: iou}\r\n"
         b"soft_nms:\r\n  sigma: {low: 0.1, high: 0.3, step: 0.1}\r\n"
     )
-    points = [
-        tuple(trial.parameters.values())
-        for trial in run_synthetic_study(sampler="grid", space="space.yaml", trials=20).trials[1:]
-    ]
+    trials = run_synthetic_study(sampler="grid", space="space.yaml", trials=20).trials[1:]
+    points = [tuple(trial.parameters.values()) for trial in trials]
     assert sorted(points) == [
         ("nms", 0.4, "iou"),
         ("nms", 0.5, "iou"),
@@ -72,10 +70,8 @@ def test_default_search_continues_while_a_searched_trial_leads():
 
 
 def test_bounded_history_keeps_best_and_recent_trials():
-    study, distributions = (
-        optuna.create_study(direction="maximize"),
-        {"x": optuna.distributions.IntDistribution(0, 999)},
-    )
+    study = optuna.create_study(direction="maximize")
+    distributions = {"x": optuna.distributions.IntDistribution(0, 999)}
     for x in range(1_000):
         study.add_trial(optuna.trial.create_trial(params={"x": x}, distributions=distributions, value=-abs(x - 500)))
     history = [trial.params["x"] for trial in list_finished_trials(BoundedHistory(study).ask().study)]

@@ -4,20 +4,18 @@ from dataclasses import replace
 
 import pytest
 from helpers.scenes import create_noisy_capture
+from helpers.synthetic_study import create_view_space
 
-from yolo_postopt import Recipe
 from yolo_postopt.steps.rescore import Rescore
 from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.runner import run_study
-from yolo_postopt.study.search.view_space import ViewSearchSpace
 
 CAPTURE = create_noisy_capture(0, 30)
 STORAGE = "sqlite:///optuna.db"
 
 
 def list_trials(capture, **options):
-    view_space = ViewSearchSpace(Recipe(steps=[], input={}, names=capture.names))
-    return run_study(capture, view_space, TuningConfig(**options)).trials
+    return run_study(capture, create_view_space(capture), TuningConfig(**options)).trials
 
 
 def test_resumed_study_ranks_all_trials_by_one_definition_of_ap():

@@ -14,14 +14,15 @@ from yolo_postopt.objectives.support import ClassSupport
 from yolo_postopt.ops.trust import compute_trust
 from yolo_postopt.recipe.trust import KNOTS
 from yolo_postopt.recipe.views import InputConfig
-from yolo_postopt.study.estimators.base import FitContext
+from yolo_postopt.study.estimators.base import FitContext, get_recipe_tags
 from yolo_postopt.study.estimators.refine import RefineEstimator
 from yolo_postopt.study.trust import estimate_trust
 
 
 def create_scenes(side, counts, weak_boxes_are_objects, stray_side=None):
     """Each image has one of `counts` confident boxes, and as many that score 0.4."""
-    rng, images = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    images = []
     for count in counts:
         corners = np.array([divmod(index, 6) for index in range(2 * count)]) * 100.0
         boxes = np.hstack([corners, corners + side * rng.uniform(0.8, 1.2, (2 * count, 1))])
@@ -69,23 +70,31 @@ def test_images_that_are_all_alike_have_full_trust():
     assert (compute_trust(capture.candidates.detections, capture.candidates, np.ones(1), tables) == 1).all()
 
 
+def compute_scale_range(capture):
+    context = FitContext(
+        capture=capture,
+        support=ClassSupport.from_capture(capture),
+        baseline_detections=None,
+        image_weights=np.ones(len(capture)),
+    )
+    return RefineEstimator(context)._scale_range
+
+
 def test_scale_range_ignores_isolated_labels():
     capture = create_scenes(30, [1, 2, 3] * 20, False)
     boxes = capture.ground_truth.boxes.copy()
     boxes[:3, 2:] = boxes[:3, :2] + [[90], [110], [200]]
     with_outliers = replace(capture, ground_truth=capture.ground_truth.replace(boxes=boxes))
-    expected, actual = (
-        RefineEstimator(FitContext(item, ClassSupport.from_capture(item), None, np.ones(len(item))))._scale_range
-        for item in (capture, with_outliers)
-    )
-    assert actual == pytest.approx(expected, abs=0.02)
+    assert compute_scale_range(with_outliers) == pytest.approx(compute_scale_range(capture), abs=0.02)
 
 
 def test_compute_trust_matches_reference_implementation():
     capture = create_noisy_capture(3, 60)
-    trust, raw = estimate_capture_trust(capture), capture.candidates.detections
+    trust = estimate_capture_trust(capture)
+    raw = capture.candidates.detections
     tables = capture.compile(Recipe(steps=[], trust=trust), Mode.VAL).trust
-    sizes, images = np.log(np.sqrt((raw.boxes[:, 2:] - raw.boxes[:, :2]).prod(axis=1)) / 640), raw.get_image_indices()
+    sizes = np.log(np.sqrt((raw.boxes[:, 2:] - raw.boxes[:, :2]).prod(axis=1)) / 640)
+    images = raw.get_image_indices()
     mass = np.bincount(images, raw.scores**2)[images]
     coordinates = sizes, np.bincount(images, raw.scores**2 * sizes)[images] / mass, np.log(mass + 0.01) / 2
     curves = trust.box_size, trust.mean_size, trust.crowding
@@ -121,22 +130,23 @@ def test_edited_threshold_applies_to_boxes_without_trust():
         ({"objective": "precision", "min_recall": 0.6}, None, False),
     ],
 )
-def test_study_holds_alarms_unless_asked_for_recall_and_then_says_so(options, image_conf, has_trust):
+def test_study_sets_image_conf_unless_asked_for_recall_and_then_warns_of_alarms(options, image_conf, has_trust):
     outcome = run_synthetic_study(trials=3, **options)
     assert (outcome.recipe.image_conf, outcome.recipe.trust is not None) == (image_conf, has_trust)
     assert ("can raise an alarm on empty images" in outcome.results.conclusion.text) == (image_conf is None)
 
 
-def test_study_of_underconfident_model_names_the_option_that_frees_its_thresholds():
+def test_study_of_underconfident_model_suggests_image_conf_zero():
     detections = TUNING_CAPTURE.candidates.detections
     candidates = TUNING_CAPTURE.candidates.replace_detections(detections.replace(scores=detections.scores / 5))
-    held, free = (
+    default, unlimited = (
         run_synthetic_study(replace(TUNING_CAPTURE, candidates=candidates), trials=3, image_conf=value).results
         for value in (None, 0)
     )
-    assert held.tuned.recall == held.baseline.recall == 0
-    assert held.sweep.metrics.f1 > 0.4 and "image_conf=0" in held.conclusion.trade_offs
-    assert free.tuned.f1 > 0.5
+    assert default.tuned.recall == default.baseline.recall == 0
+    assert default.sweep.metrics.f1 > 0.4
+    assert "image_conf=0" in default.conclusion.trade_offs
+    assert unlimited.tuned.f1 > 0.5
 
 
 def test_copies_change_neither_the_recipe_nor_the_interval():
@@ -146,6 +156,6 @@ def test_copies_change_neither_the_recipe_nor_the_interval():
         run_synthetic_study(capture, trials=3)
         for capture in (original, replace(original.select_images(images), groups=images))
     )
-    assert first.recipe.has_pretrained_step
+    assert get_recipe_tags(first.recipe).defers_fit
     assert second.recipe.replace(origin=None) == first.recipe.replace(origin=None)
     assert second.results.expected_gain == first.results.expected_gain

@@ -4,9 +4,16 @@ import pytest
 
 from yolo_postopt.evaluation.resampling import Estimate
 from yolo_postopt.objectives.outcome import Outcome
-from yolo_postopt.study.holdout import HoldoutEvidence
-from yolo_postopt.study.results import ConstraintResult
-from yolo_postopt.study.verdict import ConstraintEvidence, Evidence, create_conclusion
+from yolo_postopt.objectives.results import ConstraintResult
+from yolo_postopt.report.verdict import describe_decision
+from yolo_postopt.study.verdict import (
+    ConstraintEvidence,
+    Evidence,
+    HoldoutEvidence,
+    ObjectiveEvidence,
+    SampleEvidence,
+    decide_verdict,
+)
 
 
 def create_estimate(value, margin=0.01):
@@ -14,27 +21,40 @@ def create_estimate(value, margin=0.01):
 
 
 def create_results(value, bound, outcome_below_target=Outcome.UNDECIDED):
+    outcome = Outcome.MET if bound >= 0.9 else outcome_below_target
     fields = {"metric": "recall", "class_name": None, "level": "box", "target": 0.9}
-    return [
-        ConstraintResult(
-            **fields, value=value, bound=bound, outcome=Outcome.MET if bound >= 0.9 else outcome_below_target
-        )
-    ]
+    return [ConstraintResult(**fields, value=value, bound=bound, outcome=outcome)]
 
 
 def create_constraints(baseline_bound, tuned_bound):
-    return ConstraintEvidence(create_results(0.95, baseline_bound), create_results(0.95, tuned_bound), 0.5)
+    baseline = create_results(0.95, baseline_bound)
+    tuned = create_results(0.95, tuned_bound)
+    return ConstraintEvidence(baseline=baseline, tuned=tuned, match_iou=0.5)
 
 
 def create_holdout(gain, recall=0.95, harmed=None):
     constraints = create_results(recall, recall - 0.01, Outcome.NOT_MET if recall + 0.01 < 0.9 else Outcome.UNDECIDED)
-    return HoldoutEvidence({"objective": create_estimate(gain)}, 0.6, harmed or {}, constraints, constraints)
+    return HoldoutEvidence(
+        gain={"objective": create_estimate(gain)},
+        baseline_value=0.6,
+        harmed_classes=harmed or {},
+        baseline_constraints=constraints,
+        tuned_constraints=constraints,
+    )
 
 
-def create_evidence(gain=None, **changes):
+def create_evidence(*, gain=None, pretrained_credit=0.0, group_count=100, training_image_count=0, **fields):
     gain = gain or create_estimate(0.05)
-    fields = {"objective": "f1", "sign": 1, "image_count": 100, "group_count": 100, "training_image_count": 0}
-    return Evidence(baseline_value=0.6, gain=gain, expected=create_estimate(0.6 + gain.value, 0.04), **fields | changes)
+    objective = ObjectiveEvidence(
+        name="f1",
+        sign=1,
+        baseline_value=0.6,
+        gain=gain,
+        expected=create_estimate(0.6 + gain.value, 0.04),
+        pretrained_credit=pretrained_credit,
+    )
+    sample = SampleEvidence(image_count=100, group_count=group_count, training_image_count=training_image_count)
+    return Evidence(objective=objective, sample=sample, **fields)
 
 
 @pytest.mark.parametrize(
@@ -50,6 +70,7 @@ def create_evidence(gain=None, **changes):
         ({"holdout": create_holdout(0.005)}, "uncertain", False, "contradicts"),
         ({"holdout": create_holdout(-0.02)}, "none", True, "rejected"),
         ({"holdout": create_holdout(0.05, harmed={"dent": 0.4})}, "uncertain", False, "dent (-40.0)"),
+        ({"is_holdout_interrupted": True}, "uncertain", False, "The holdout was interrupted"),
         ({"training_image_count": 100}, "uncertain", False, "No gain on unseen images can be estimated"),
         ({"group_count": 1}, "uncertain", False, "form 1 group"),
         ({"constraints": create_constraints(0.8, 0.85)}, "infeasible", False, "bound of 0.850"),
@@ -70,18 +91,18 @@ def create_evidence(gain=None, **changes):
         ),
     ],
 )
-def test_create_conclusion_follows_evidence(changes, verdict, keeps_baseline, text):
-    conclusion = create_conclusion(create_evidence(**changes))
-    assert (conclusion.verdict, conclusion.keeps_baseline) == (verdict, keeps_baseline)
-    assert (conclusion.outcome is Outcome.MET) == (verdict != "infeasible")
-    assert text in conclusion.text
+def test_decide_verdict_follows_evidence(changes, verdict, keeps_baseline, text):
+    evidence = create_evidence(**changes)
+    decision = decide_verdict(evidence)
+    assert (decision.verdict, decision.keeps_baseline) == (verdict, keeps_baseline)
+    assert (decision.outcome is Outcome.MET) == (verdict != "infeasible")
+    assert text in describe_decision(decision, evidence).text
 
 
-def test_conclusion_states_interval_of_the_value_and_of_the_gain():
-    assert (
-        "about 65.0 (90% interval 61.0 to 69.0), a gain of +5.0 (+4.0 to +6.0)"
-        in create_conclusion(create_evidence()).text
-    )
+def test_describe_decision_states_interval_of_the_value_and_of_the_gain():
+    evidence = create_evidence()
+    text = describe_decision(decide_verdict(evidence), evidence).text
+    assert "about 65.0 (90% interval 61.0 to 69.0), a gain of +5.0 (+4.0 to +6.0)" in text
 
 
 @pytest.mark.parametrize(
@@ -94,4 +115,4 @@ def test_conclusion_states_interval_of_the_value_and_of_the_gain():
     ],
 )
 def test_exit_status_tells_unmet_constraint_from_too_little_evidence(changes, exit_status):
-    assert create_conclusion(create_evidence(**changes)).outcome.exit_status == exit_status
+    assert decide_verdict(create_evidence(**changes)).outcome.exit_status == exit_status

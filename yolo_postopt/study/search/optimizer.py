@@ -1,64 +1,51 @@
 """The Optuna search: the baseline first, then the views, then the steps."""
 
-import json
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from importlib.metadata import version
-from itertools import repeat
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import optuna
 from optuna.trial import FrozenTrial
 
-from yolo_postopt.evaluation.capture import BASELINE_VIEW_INDICES, Capture
+from yolo_postopt.evaluation.capture import BASELINE_VIEW_INDICES
 from yolo_postopt.evaluation.statistics import STATISTICS
-from yolo_postopt.inference.deployment import Recipe
-from yolo_postopt.steps.base import Domain, Range
-from yolo_postopt.structures.model_spec import DEFAULT_IOU
+from yolo_postopt.steps.base import Domain, Range, Step
 from yolo_postopt.study.config import TuningConfig
-from yolo_postopt.study.cross_validation import INFEASIBLE_SCORE, CrossValidator, TrialConfig
+from yolo_postopt.study.estimators.base import get_step_tags
+from yolo_postopt.study.evaluator import Evaluator, TrialConfig
+from yolo_postopt.study.search.records import (
+    Record,
+    TrialRecorder,
+    compute_trial_key,
+    get_optuna_value,
+    get_view_scores,
+)
 from yolo_postopt.study.search.sampling import BoundedHistory, list_finished_trials
-from yolo_postopt.study.search.step_space import Point, Suggest, enumerate_grid, find_nearest_value
+from yolo_postopt.study.search.step_space import Point, SearchSpace, Suggest, enumerate_grid, find_nearest_value
 from yolo_postopt.study.search.storage import get_stored_settings
+from yolo_postopt.study.search.trials import Trial, remove_double_label_credit
 from yolo_postopt.study.search.view_space import ViewSearchSpace
-from yolo_postopt.utils.files import compute_fingerprint
+from yolo_postopt.utils.errors import PostoptError
 
-_RECORDED_METRICS = ("objective", "map", "map50", "f1", "precision", "recall", "duplicates", "double_labels")
-_DISALLOWED_VALUE = 3 * INFEASIBLE_SCORE
-# A trial's user attributes in Optuna. Their keys are part of the stored format.
-_Record = dict[str, Any]
+TrialCallback = Callable[[Trial], None]
 
 
-@dataclass(frozen=True)
-class Trial:
-    """A finished trial.
+@dataclass(frozen=True, kw_only=True)
+class SearchResult:
+    """The finished trials in order of their numbers, and how the search ended.
 
     Attributes:
-        selection_scores, double_label_penalties: As in `CrossValidationResult`.
-        view_scores: Per resample, what ranks trials that differ in their views only.
-        is_allowed: Whether it satisfies `max_ms` and uses only eligible views.
-        is_predefined: Whether its steps were chosen before any data was seen.
+        is_interrupted: Whether Ctrl-C ended it.
+        is_stopped_early: Whether it ended because no searched trial came close to being selected.
+        grid_size: The number of points of the grid; None unless the grid sampler has enumerated them.
     """
 
-    number: int
-    config: TrialConfig
-    parameters: Point
-    metrics: dict[str, float]
-    selection_scores: np.ndarray
-    double_label_penalties: np.ndarray
-    view_scores: np.ndarray
-    is_allowed: bool
-    is_predefined: bool
-    seconds: float
-
-    @property
-    def method(self) -> str:
-        """Such as `nms + vote`."""
-        optional_methods = [name for name, value in self.parameters.items() if value is True and "." not in name]
-        return " + ".join([self.parameters["method"], *optional_methods])
+    trials: Sequence[Trial]
+    is_interrupted: bool
+    is_stopped_early: bool
+    grid_size: int | None
 
 
 class Search:
@@ -66,76 +53,87 @@ class Search:
 
     def __init__(
         self,
-        validator: CrossValidator,
+        *,
+        evaluator: Evaluator,
         view_space: ViewSearchSpace,
         config: TuningConfig,
-        study: optuna.Study,
-        on_trial: Callable[[Trial], None],
+        optuna_study: optuna.Study,
+        on_trial: TrialCallback | None = None,
     ) -> None:
-        self._validator, self._view_space, self._config, self._study = validator, view_space, config, study
-        self._space, self._on_trial = config.create_search_space(get_stored_settings(study)), on_trial
-        if not (config.methods or config.space):
-            # A moved box does not improve the mask that is scored, and an export's client would crop the mask with it.
-            # Before a pretrained step, moving the boxes adds nothing.
-            # A suppressor that moves boxes must read every candidate in turn, which is slow in a graph.
-            has_pretrained_step = any(method.step_type.is_pretrained for method in self._space.optional_methods)
-            has_one_pass = view_space.max_passes == 1
-            self._space.remove_box_moving_methods(
-                optional=has_pretrained_step or (has_one_pass and view_space.has_masks),
-                suppressors=has_one_pass and config.format is not None,
-            )
-        self._predefined_points = self._space.list_predefined_points()
-        self._records: dict[str, _Record] = {}
-        self._scoring = _compute_scoring_fingerprint(validator.capture, view_space.template)
-        self._history = BoundedHistory(study)
-        self.is_interrupted = self.is_stopped_early = False
-        self.grid_size: int | None = None
-        self.min_milliseconds = np.inf  # of the trials that this process has timed for `max_ms`
+        self._evaluator = evaluator
+        self._view_space = view_space
+        self._config = config
+        self._optuna_study = optuna_study
+        self._on_trial = on_trial
+        self._recorder = TrialRecorder(evaluator, view_space, config.max_ms)
+        self._history = BoundedHistory(optuna_study)
+        self._is_stopped_early = False
+        self._grid_size: int | None = None
 
-    def run(self) -> list[Trial]:
-        """Search until done or until Ctrl-C, and return the trials."""
+    @cached_property
+    def _step_space(self) -> SearchSpace:
+        """The methods to try. Unless the user has named them, those that cannot pay off in this study are removed."""
+        config = self._config
+        space = config.create_search_space(get_stored_settings(self._optuna_study))
+        if config.methods or config.space:
+            return space
+        has_one_pass = self._view_space.max_passes == 1
+        corrects_boxes = any(get_step_tags(method.step_type).corrects_boxes for method in space.optional_methods)
+        # Before a step that corrects boxes, moving the boxes adds nothing.
+        # A moved box does not improve the mask that is scored, and an export's client would crop the mask with it.
+        # A suppressor that moves boxes must read every candidate in turn, which is slow in a graph.
+        space.remove_box_moving_methods(
+            optional=corrects_boxes or (has_one_pass and self._view_space.has_masks),
+            suppressors=has_one_pass and config.format is not None,
+        )
+        return space
+
+    @cached_property
+    def _predefined_points(self) -> list[Point]:
+        return self._step_space.list_predefined_points()
+
+    def run(self) -> SearchResult:
+        """Search until done or until Ctrl-C. Raise `PostoptError` if no trial is allowed."""
+        is_interrupted = False
         try:
             self._run_baseline()
-            view_indices = self._select_views()
-            for point in self._generate_points(view_indices):
-                self.is_stopped_early = point is None and self._should_stop_search()
-                if self._is_done() or self.is_stopped_early:
-                    break
-                self._run_sampled(view_indices) if point is None else self._run_point(point, view_indices)
+            self._search_steps(self._select_views())
         except KeyboardInterrupt:
             if not self._list_finished():
                 raise
-            self.is_interrupted = True
-        # Every process of a shared study selects among the same trials: the first to finish.
-        trials = sorted(self._list_finished(), key=lambda trial: (trial.datetime_complete, trial.number))
-        return list(map(self._load_trial, sorted(trials[: self._config.max_trials], key=lambda trial: trial.number)))
+            is_interrupted = True
+        trials = self._load_trials()
+        self._validate_any_allowed(trials)
+        return SearchResult(
+            trials=trials,
+            is_interrupted=is_interrupted,
+            is_stopped_early=self._is_stopped_early,
+            grid_size=self._grid_size,
+        )
 
     def _list_finished(self) -> list[FrozenTrial]:
-        return list_finished_trials(self._study)
+        return list_finished_trials(self._optuna_study)
 
     def _is_done(self) -> bool:
         return len(self._list_finished()) >= self._config.max_trials
 
-    def _should_stop_search(self) -> bool:
-        """Whether a search of the default length may stop, because no searched trial is close to being selected.
+    def _load_trials(self) -> list[Trial]:
+        """Return the first `max_trials` to finish, so that every process of a shared study selects among the same."""
+        finished = sorted(self._list_finished(), key=lambda trial: (trial.datetime_complete, trial.number))
+        counted = sorted(finished[: self._config.max_trials], key=lambda trial: trial.number)
+        return [self._recorder.load_trial(trial) for trial in counted]
 
-        One is selected if it leads the predefined trials by `selection_bias_deviations` standard errors. Here the error
-        is the jackknife's over the folds. Under constraints a score also encodes infeasibility, and has no such error.
-        """
-        config = self._config
-        if config.trials or config.storage or self._validator.objective.constraints or self._is_done():
-            return False
-        records = [trial.user_attrs for trial in self._list_finished() if trial.user_attrs["allowed"]]
-        scores, penalties, is_predefined = (
-            np.array([record[key] for record in records]) for key in ("merit", "double_label_price", "usual")
+    def _validate_any_allowed(self, trials: Sequence[Trial]) -> None:
+        if any(trial.is_allowed for trial in trials):
+            return
+        if np.isfinite(self._recorder.min_milliseconds):
+            raise PostoptError(
+                f"no trial satisfies max_ms={self._config.max_ms:g}; the fastest of {len(trials)} took "
+                f"{self._recorder.min_milliseconds:.2g} ms per image"
+            )
+        raise PostoptError(
+            f"none of the {len(trials)} trials satisfies pad= and max_ms= and uses all files; raise trials="
         )
-        if not is_predefined.any() or (~is_predefined).sum() < STATISTICS.min_searched_trials:
-            return False
-        scores = remove_double_label_credit(scores, penalties, is_predefined)
-        searched, predefined = (rows[rows[:, 0].argmax()] for rows in (scores[~is_predefined], scores[is_predefined]))
-        lead, *fold_leads = searched - predefined
-        standard_error = np.sqrt((len(fold_leads) - 1) * np.var(fold_leads))
-        return bool(lead <= STATISTICS.futility_deviations * standard_error)
 
     def _select_views(self) -> tuple[int, ...]:
         """Greedily add the view that helps most, under the first predefined recipe."""
@@ -145,49 +143,85 @@ class Search:
         selected: tuple[int, ...] = ()
         best_scores = {}
         while len(selected) < view_space.max_passes:
-            scores = {
-                view_indices: _get_view_scores(self._run_point(self._predefined_points[0], view_indices))[0]
-                for view_indices in view_space.list_extensions(selected)
-                if not self._is_done()
-            }
+            scores = {}
+            for view_indices in view_space.list_extensions(selected):
+                if not self._is_done():
+                    record = self._run_point(self._predefined_points[0], view_indices)
+                    scores[view_indices] = get_view_scores(record)[0]
             if not scores:
                 break
             selected = max(scores, key=scores.__getitem__)
             best_scores[selected] = scores[selected]
         return max(best_scores, key=best_scores.__getitem__, default=view_space.eligible_view_indices[:1])
 
-    def _generate_points(self, view_indices: tuple[int, ...]) -> Iterator[Point | None]:
-        """Yield the fixed points, then None for each point that the sampler is to propose."""
+    def _search_steps(self, view_indices: tuple[int, ...]) -> None:
+        """Run the points of the grid, or else the fixed points and then the sampler's proposals."""
         if self._config.sampler == "grid":
-            points = list(enumerate_grid(partial(self._suggest_parameters, view_indices=view_indices)))
-            self.grid_size = len(points)
-            order = np.random.default_rng(self._config.seed).permutation(len(points))  # unbiased if it is cut short
-            yield from (points[index] for index in order)
-        else:
-            yield from self._predefined_points + self._space.list_suppressor_points()
-            yield from repeat(None, self._config.max_trials)
+            self._run_points(self._list_grid_points(view_indices), view_indices)
+            return
+        self._run_points(self._predefined_points + self._step_space.list_suppressor_points(), view_indices)
+        for _ in range(self._config.max_trials):
+            if self._is_done():
+                return
+            if self._should_stop_search():
+                self._is_stopped_early = True
+                return
+            self._run_sampled(view_indices)
 
-    def _suggest_parameters(self, suggest: Suggest, view_indices: tuple[int, ...]) -> tuple[Any, dict[str, float]]:
+    def _list_grid_points(self, view_indices: tuple[int, ...]) -> list[Point]:
+        """Return the points in random order, so that a search that is cut short is unbiased."""
+        points = list(enumerate_grid(partial(self._suggest_parameters, view_indices=view_indices)))
+        self._grid_size = len(points)
+        order = np.random.default_rng(self._config.seed).permutation(len(points))
+        return [points[index] for index in order]
+
+    def _should_stop_search(self) -> bool:
+        """Whether a search of the default length may stop, because no searched trial is close to being selected.
+
+        One is selected if it leads the predefined trials by `selection_bias_deviations` standard errors. Here the error
+        is the jackknife's over the folds. Under constraints a score also encodes infeasibility, and has no such error.
+        """
+        if self._config.trials or self._config.storage or self._evaluator.objective.constraints:
+            return False
+        records = [trial.user_attrs for trial in self._list_finished() if trial.user_attrs["allowed"]]
+        is_predefined = np.array([record["usual"] for record in records])
+        if not is_predefined.any() or (~is_predefined).sum() < STATISTICS.min_searched_trials:
+            return False
+        scores = np.array([record["merit"] for record in records])
+        penalties = np.array([record["double_label_price"] for record in records])
+        scores = remove_double_label_credit(scores, penalties, is_predefined)
+        lead, *fold_leads = _get_best_row(scores[~is_predefined]) - _get_best_row(scores[is_predefined])
+        standard_error = np.sqrt((len(fold_leads) - 1) * np.var(fold_leads))
+        return bool(lead <= STATISTICS.futility_deviations * standard_error)
+
+    def _suggest_parameters(
+        self, suggest: Suggest, view_indices: tuple[int, ...]
+    ) -> tuple[list[Step], dict[str, float]]:
         """Return a trial's steps and member weights."""
-        is_single_class = len(self._validator.capture.names) == 1 or self._view_space.template.input_config.single_cls
-        steps = self._space.suggest_steps(suggest, len(view_indices), is_single_class=is_single_class)
+        is_single_class = self._evaluator.count_classes() == 1 or self._view_space.template.input_config.single_cls
+        steps = self._step_space.suggest_steps(suggest, len(view_indices), is_single_class=is_single_class)
         members = list(dict.fromkeys(map(self._view_space.get_member, view_indices)))
-        return steps, self._space.suggest_weights(suggest, members)
+        return steps, self._step_space.suggest_weights(suggest, members)
 
     def _suggest_config(self, suggest: Suggest, view_indices: tuple[int, ...]) -> TrialConfig:
         steps, weights = self._suggest_parameters(suggest, view_indices)
         return TrialConfig(self._view_space.create_recipe(steps, view_indices, weights), view_indices)
 
     def _run_baseline(self) -> None:
-        baseline = self._view_space.create_baseline()
-        config = TrialConfig(self._view_space.create_recipe(baseline.steps, BASELINE_VIEW_INDICES, {}))
-        predict_iou = baseline.input_config.predict_iou
-        parameters = {"method": "nms", "nms.iou": DEFAULT_IOU if predict_iou is None else predict_iou}
-        self._run_fixed(config, parameters, {}, is_predefined=True)
+        steps = self._view_space.create_baseline().steps
+        config = TrialConfig(self._view_space.create_recipe(steps, BASELINE_VIEW_INDICES, {}))
+        self._run_fixed(config, self._view_space.get_baseline_parameters(), distributions={}, is_predefined=True)
 
-    def _run_point(self, point: Point, view_indices: tuple[int, ...]) -> _Record:
+    def _run_points(self, points: Sequence[Point], view_indices: tuple[int, ...]) -> None:
+        for point in points:
+            if self._is_done():
+                return
+            self._run_point(point, view_indices)
+
+    def _run_point(self, point: Point, view_indices: tuple[int, ...]) -> Record:
         """Run the search space's nearest recipe to `point`."""
-        parameters, distributions = {}, {}
+        parameters = {}
+        distributions = {}
 
         def suggest(name: str, domain: Domain) -> Any:
             distributions[name] = _to_distribution(domain)
@@ -195,29 +229,24 @@ class Search:
             return parameters[name]
 
         config = self._suggest_config(suggest, view_indices)
-        return self._run_fixed(config, parameters, distributions, is_predefined=point in self._predefined_points)
+        is_predefined = point in self._predefined_points
+        return self._run_fixed(config, parameters, distributions=distributions, is_predefined=is_predefined)
 
     def _run_fixed(
-        self, config: TrialConfig, parameters: Point, distributions: dict[str, Any], *, is_predefined: bool
-    ) -> _Record:
+        self, config: TrialConfig, parameters: Point, *, distributions: dict[str, Any], is_predefined: bool
+    ) -> Record:
         """Evaluate a fixed trial unless the study has it. `add_trial` takes a third of the time of `enqueue_trial`."""
         key = compute_trial_key(config)
         for trial in self._list_finished():
             if trial.user_attrs["key"] == key:
-                return self._get_comparable_record(trial)
-        record = self._evaluate(config, parameters, is_predefined=is_predefined)
+                return self._recorder.get_comparable_record(trial)
+        record = self._recorder.create_record(config, parameters, is_predefined=is_predefined)
         self._add_trial(record, {name: parameters[name] for name in distributions}, distributions)
         return record
 
-    def _add_trial(self, record: _Record, sampled: Point, distributions: dict[str, Any]) -> None:
-        trial = optuna.trial.create_trial(
-            params=sampled, distributions=distributions, value=_get_value(record), user_attrs=record
-        )
-        self._study.add_trial(trial)
-        self._on_trial(self._load_trial(trial))
-
     def _run_sampled(self, view_indices: tuple[int, ...]) -> None:
-        trial, parameters = self._history.ask(), {}
+        trial = self._history.ask()
+        parameters = {}
 
         def suggest(name: str, domain: Domain) -> Any:
             if isinstance(domain, Range):
@@ -228,111 +257,27 @@ class Search:
                 parameters[name] = trial.suggest_categorical(name, domain)
             return parameters[name]
 
-        record = self._evaluate(self._suggest_config(suggest, view_indices), parameters, is_predefined=False)
-        self._history.tell(trial, _get_value(record))
+        config = self._suggest_config(suggest, view_indices)
+        record = self._recorder.create_record(config, parameters, is_predefined=False)
+        self._history.tell(trial, get_optuna_value(record))
         self._add_trial(record, trial.params, trial.distributions)
 
-    def _evaluate(self, config: TrialConfig, parameters: Point, *, is_predefined: bool) -> _Record:
-        """Return a trial's record, in JSON values so that any Optuna storage can hold it."""
-        key, start = compute_trial_key(config), time.perf_counter()
-        if key not in self._records:
-            result, is_allowed = (
-                self._validator.evaluate_trial(config),
-                self._view_space.is_allowed(config.view_indices),
-            )
-            if self._config.max_ms is not None and is_allowed:
-                fitted = config.recipe.replace(steps=[step.simulate_fit() for step in config.recipe.steps])
-                milliseconds = self._validator.get_replay(config.view_indices).measure_milliseconds(fitted)
-                self.min_milliseconds = min(self.min_milliseconds, milliseconds)
-                is_allowed = milliseconds <= self._config.max_ms
-            self._records[key] = {
-                "key": key,
-                "scoring": self._scoring,
-                "recipe": {
-                    "steps": config.recipe.to_dict()["steps"],
-                    "weights": self._view_space.get_weights(config.recipe, config.view_indices),
-                    "sources": list(config.view_indices),
-                },
-                "metrics": {name: float(result.metrics[name][0]) for name in _RECORDED_METRICS},
-                "merit": result.selection_scores.tolist(),
-                "double_label_price": result.double_label_penalties.tolist(),
-                "allowed": is_allowed,
-            }
-            if self._validator.objective.ranks_views_by_map:
-                view_scores = result.weighted_map - STATISTICS.min_pass_gain * len(config.view_indices)
-                self._records[key]["view_merit"] = view_scores.tolist()
-        seconds = time.perf_counter() - start
-        return self._records[key] | {"parameters": parameters, "usual": is_predefined, "seconds": seconds}
-
-    def _load_config(self, record: _Record) -> TrialConfig:
-        stored = record["recipe"]
-        view_indices = tuple(stored["sources"])
-        recipe = self._view_space.create_recipe(Recipe(steps=stored["steps"]).steps, view_indices, stored["weights"])
-        return TrialConfig(recipe, view_indices)
-
-    def _get_comparable_record(self, trial: FrozenTrial) -> _Record:
-        """Return a trial's record, scored again if it was scored in another way. The storage keeps its own."""
-        record = trial.user_attrs
-        if record.get("scoring") == self._scoring:
-            return record
-        return self._evaluate(self._load_config(record), record["parameters"], is_predefined=record["usual"])
-
-    def _load_trial(self, trial: FrozenTrial) -> Trial:
-        record = self._get_comparable_record(trial)
-        return Trial(
-            number=trial.number,
-            config=self._load_config(record),
-            parameters=record["parameters"],
-            metrics=record["metrics"],
-            selection_scores=np.array(record["merit"]),
-            double_label_penalties=np.array(record["double_label_price"]),
-            view_scores=np.array(_get_view_scores(record)),
-            is_allowed=record["allowed"],
-            is_predefined=record["usual"],
-            seconds=record["seconds"],
+    def _add_trial(self, record: Record, sampled_parameters: Point, distributions: dict[str, Any]) -> None:
+        trial = optuna.trial.create_trial(
+            params=sampled_parameters, distributions=distributions, value=get_optuna_value(record), user_attrs=record
         )
+        self._optuna_study.add_trial(trial)
+        if self._on_trial:
+            self._on_trial(self._recorder.load_trial(trial))
 
 
-def list_view_trials(trials: Sequence[Trial]) -> list[Trial]:
-    """Return the trials that compare the views: those with the first predefined steps after the baseline."""
-    method = next((trial.method for trial in trials if trial.number), None)
-    return [trial for trial in trials if trial.is_predefined and trial.method == method]
-
-
-def remove_double_label_credit(scores: np.ndarray, penalties: np.ndarray, is_predefined: np.ndarray) -> np.ndarray:
-    """Return `scores`, by trial and resample, with no credit to a searched trial for fewer double labels.
-
-    The search would achieve that by suppressing the weaker of two similar classes.
-    """
-    if not is_predefined.any():
-        return scores
-    best_rows = np.where(is_predefined[:, None], scores, -np.inf).argmax(axis=0)
-    reference = penalties[best_rows, np.arange(penalties.shape[1])]
-    return scores - (reference - penalties).clip(0) * ~is_predefined[:, None]
-
-
-def compute_trial_key(config: TrialConfig) -> str:
-    """Return the text that identifies a trial in a stored study. It must never change for a released step."""
-    return f"{config.view_indices} {[view.weight for view in config.recipe.views]} {config.recipe.steps!r}"
-
-
-def _compute_scoring_fingerprint(capture: Capture, template: Recipe) -> str:
-    """Return what the scores of a trial depend on besides the study's settings: the releases, and the precision."""
-    parts = version("yolo-postopt"), capture.ap_integration, type(capture.protocol).__name__, template.to_dict()
-    return compute_fingerprint([json.dumps(parts, sort_keys=True).encode()])
-
-
-def _get_view_scores(record: Mapping[str, Any]) -> list[float]:
-    return record.get("view_merit", record["merit"])
-
-
-def _get_value(record: Mapping[str, Any]) -> float:
-    return record["merit"][0] if record["allowed"] else _DISALLOWED_VALUE
+def _get_best_row(scores: np.ndarray) -> np.ndarray:
+    """Return the scores, by resample, of the trial that is best on all data."""
+    return scores[scores[:, 0].argmax()]
 
 
 def _to_distribution(domain: Domain) -> Any:
     if isinstance(domain, Range):
-        return optuna.distributions.FloatDistribution(
-            domain.low, find_nearest_value(domain, domain.high), step=domain.step
-        )
+        high = find_nearest_value(domain, domain.high)
+        return optuna.distributions.FloatDistribution(domain.low, high, step=domain.step)
     return optuna.distributions.CategoricalDistribution(domain)

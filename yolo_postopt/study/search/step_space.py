@@ -17,9 +17,13 @@ from yolo_postopt.utils.yaml_io import parse_yaml, read_yaml_bytes
 
 MAX_DOMAIN_SIZE = 1_000
 MAX_GRID_SIZE = 200_000
+_DEFAULT_INTERVAL_COUNT = 20  # of a range without `step`
+# This parameter selects a file of pretrained weights. Its default changes with the release, so a resumed study pins it.
+_PRIOR_PARAMETER = "prior"
 _MEMBER_WEIGHTS = Range(0.25, 2.0, 0.25, initial=1.0)
 Suggest = Callable[[str, Domain], Any]  # returns the value of a parameter, given its name and domain
-Point = dict[str, Any]
+Point = dict[str, Any]  # a value by parameter name
+StoredMethods = Mapping[str, Mapping[str, Sequence[Any]]]  # by method and parameter, every value of its domain
 
 
 @dataclass(frozen=True)
@@ -35,11 +39,14 @@ class Method:
 
         A range is cut only if those are its first values.
         """
-        domains = {key: domain for key, domain in self.domains.items() if key in (stored_values or self.domains)}
-        if "prior" in stored_values:
-            domains["prior"] = tuple(stored_values["prior"])
+        if not stored_values:
+            return self
+        domains = {key: domain for key, domain in self.domains.items() if key in stored_values}
+        if _PRIOR_PARAMETER in stored_values:
+            domains[_PRIOR_PARAMETER] = tuple(stored_values[_PRIOR_PARAMETER])
         for key, values in stored_values.items():
-            if isinstance(domain := domains.get(key), Range) and tuple(values) == list_values(domain)[: len(values)]:
+            domain = domains.get(key)
+            if isinstance(domain, Range) and tuple(values) == list_values(domain)[: len(values)]:
                 domains[key] = replace(domain, high=values[-1])
         return replace(self, domains=domains)
 
@@ -72,7 +79,8 @@ def list_values(domain: Domain) -> tuple[Any, ...]:
     return tuple((domain.low + domain.step * np.arange(count)).round(8).tolist())
 
 
-def _find_name(name: str) -> str:
+def _resolve_method_name(name: str) -> str:
+    """Return the name of the method that `name` spells. The name of a step stands for its first method."""
     methods = list_methods()
     spellings = {normalize_name(method.step_type.name): method for method in reversed(methods.values())}
     spellings |= {normalize_name(method.name): method for method in methods.values()}
@@ -101,9 +109,8 @@ def _parse_domain(method: Method, key: str, entry: Any) -> Domain:
 
     if isinstance(entry, Mapping):
         bounds = _RangeEntry.model_validate(entry)
-        return Range(
-            validate_value(bounds.low), validate_value(bounds.high), bounds.step or (bounds.high - bounds.low) / 20
-        )
+        step = bounds.step or (bounds.high - bounds.low) / _DEFAULT_INTERVAL_COUNT
+        return Range(validate_value(bounds.low), validate_value(bounds.high), step)
     values = entry if isinstance(entry, list) else [entry]
     if not 0 < len(values) <= MAX_DOMAIN_SIZE or not all(isinstance(value, str) for value in values):
         raise PostoptError(f"{key}: expected a value, a list of 1 to {MAX_DOMAIN_SIZE} values, or low, high and step")
@@ -118,9 +125,10 @@ def _read_methods(path: Path, known: Mapping[str, Method]) -> list[Method]:
     methods = []
     for name, entries in parse_yaml(read_yaml_bytes(path), path).items():
         try:
-            method = known[_find_name(name)]
-            method.step_type.validate_keys(entries or {})
-            domains = {normalize_name(key): _parse_domain(method, key, entry) for key, entry in (entries or {}).items()}
+            method = known[_resolve_method_name(name)]
+            entries = entries or {}
+            method.step_type.validate_keys(entries)
+            domains = {normalize_name(key): _parse_domain(method, key, entry) for key, entry in entries.items()}
         except (ValidationError, PostoptError) as error:
             cause = format_validation_error(error) if isinstance(error, ValidationError) else error
             raise PostoptError(f"{path}: {name}: {cause}") from None
@@ -128,11 +136,40 @@ def _read_methods(path: Path, known: Mapping[str, Method]) -> list[Method]:
     return methods
 
 
+def _remove_sequential_methods(methods: Sequence[Method], *, are_explicit: bool) -> list[Method]:
+    """Return the methods that a static graph supports. An unsupported one is an error if the user has named it."""
+    unsupported = [method for method in methods if method.step_type.is_sequential]
+    if unsupported and are_explicit:
+        raise PostoptError(
+            f"format={STATIC_FORMAT} is a static graph, which does not support the method '{unsupported[0].name}'"
+        )
+    return [method for method in methods if not method.step_type.is_sequential]
+
+
+def _select_methods(
+    *, method_names: Sequence[str] | None, path: Path | None, is_static: bool, stored: StoredMethods
+) -> list[Method]:
+    """Return the methods of a study, in the order in which it chains them. At least one is a suppressor."""
+    known = {name: method.restrict(stored.get(name, {})) for name, method in list_methods().items()}
+    selected = {name: known[name] for name in map(_resolve_method_name, stored or list_defaults())}
+    if path:
+        selected = {method.name: method for method in _read_methods(path, known)}
+    if method_names is not None:
+        selected = {name: selected.get(name, known[name]) for name in map(_resolve_method_name, method_names)}
+    methods = list(selected.values())
+    if is_static:
+        methods = _remove_sequential_methods(methods, are_explicit=method_names is not None or path is not None)
+    if not any(method.step_type.is_suppressor for method in methods):
+        first_suppressor = next(method for method in known.values() if method.step_type.is_suppressor)
+        methods.append(first_suppressor)
+    return sorted(methods, key=lambda method: list(known).index(method.name))
+
+
 class SearchSpace:
-    """A trial has exactly one suppressing method, followed by any of the optional ones.
+    """The methods of a study. A trial has exactly one suppressing method, followed by any of the optional ones.
 
     With `is_static`, there are only the methods that a static graph supports. `stored` is the `to_dict` of a
-    resumed study. Its methods and ranges take the place of the defaults, which a release may change.
+    resumed study. Its methods and ranges replace the defaults, which a release may change.
     """
 
     def __init__(
@@ -141,23 +178,10 @@ class SearchSpace:
         path: Path | None = None,
         *,
         is_static: bool = False,
-        stored: Mapping[str, Mapping[str, Sequence[Any]]] | None = None,
+        stored: StoredMethods | None = None,
     ) -> None:
-        known = {name: method.restrict((stored or {}).get(name, {})) for name, method in list_methods().items()}
-        selected = {name: known[name] for name in map(_find_name, stored or list_defaults())}
-        if path:
-            selected = {method.name: method for method in _read_methods(path, known)}
-        if method_names is not None:
-            selected = {name: selected.get(name, known[name]) for name in map(_find_name, method_names)}
-        for name in [name for name, method in selected.items() if is_static and method.step_type.is_sequential]:
-            if method_names is not None or path:
-                raise PostoptError(
-                    f"format={STATIC_FORMAT} is a static graph, which does not support the method '{name}'"
-                )
-            del selected[name]
-        methods = [selected[name] for name in list_methods() if name in selected]
-        suppressors = [method for method in methods if method.step_type.is_suppressor] or [known["nms"]]
-        self.suppressors = {method.name: method for method in suppressors}
+        methods = _select_methods(method_names=method_names, path=path, is_static=is_static, stored=stored or {})
+        self.suppressors = {method.name: method for method in methods if method.step_type.is_suppressor}
         self.optional_methods = [method for method in methods if not method.step_type.is_suppressor]
 
     def remove_box_moving_methods(self, *, optional: bool, suppressors: bool) -> None:
@@ -175,7 +199,8 @@ class SearchSpace:
         }
 
     def suggest_steps(self, suggest: Suggest, view_count: int, *, is_single_class: bool) -> list[Step]:
-        steps = [self.suppressors[suggest("method", tuple(self.suppressors))].suggest_step(suggest, view_count)]
+        suppressor = self.suppressors[suggest("method", tuple(self.suppressors))]
+        steps = [suppressor.suggest_step(suggest, view_count)]
         for method in self.optional_methods:
             has_effect = not (is_single_class and method.step_type.needs_multiple_classes)
             if has_effect and suggest(method.name, (True, False)):
@@ -191,22 +216,26 @@ class SearchSpace:
         optional = [method.name for method in self.optional_methods]
         unlearned = [method.name for method in reversed(self.optional_methods) if not method.step_type.fitted_fields]
         omissions = [[], *([name] for name in unlearned), unlearned, optional]
-        return [self._create_point(next(iter(self.suppressors)), omitted) for omitted in omissions]
+        first_suppressor = next(iter(self.suppressors))
+        return [self._create_point(first_suppressor, omitted) for omitted in omissions]
 
     def list_suppressor_points(self) -> list[Point]:
         """Return each suppressor with and without the optional steps, so that a short study tries them all."""
-        omissions = (), [method.name for method in self.optional_methods]
-        return [self._create_point(name, omitted) for omitted in omissions for name in self.suppressors]
+        optional = [method.name for method in self.optional_methods]
+        return [self._create_point(name, omitted) for omitted in ([], optional) for name in self.suppressors]
 
     def _create_point(self, suppressor: str, omitted: Sequence[str]) -> Point:
         point = {"method": suppressor, **_list_initial_values()}
         for method in reversed(self.optional_methods):
-            point |= {method.name: False} if method.name in omitted else method.step_type.initial_values
+            if method.name in omitted:
+                point[method.name] = False
+            else:
+                point |= method.step_type.initial_values
         return point
 
 
 def _list_initial_values() -> Point:
-    """These also apply where a search-space file has replaced the domain."""
+    """Return the declared initial value of each range. It also applies where a search-space file replaces the range."""
     return {
         f"{name}.{key}": domain.initial
         for name, method in list_methods().items()
@@ -222,7 +251,9 @@ def find_nearest_value(domain: Domain, target: Any) -> Any:
         target = values[len(values) // 2] if domain.initial is None else domain.initial
     if target is None:
         return values[0]
-    return target if target in values else min(values, key=lambda value: abs(value - target))
+    if target in values:
+        return target
+    return min(values, key=lambda value: abs(value - target))
 
 
 def enumerate_grid(build: Callable[[Suggest], object]) -> Iterator[Point]:
