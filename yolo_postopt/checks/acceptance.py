@@ -17,10 +17,10 @@ from yolo_postopt.objectives.constraints import CONSTRAINT_OPTIONS
 from yolo_postopt.objectives.definitions import Objective, create_objective
 from yolo_postopt.objectives.names import get_builtin_name
 from yolo_postopt.objectives.outcome import Outcome
+from yolo_postopt.objectives.results import ConstraintResult
 from yolo_postopt.recipe.counting import DEFAULT_MATCH_IOU
 from yolo_postopt.recipe.origin import Origin
 from yolo_postopt.structures.class_map import ClassMap
-from yolo_postopt.study.results import ConstraintResult
 from yolo_postopt.study.summary import summarize_classes, summarize_evaluation
 
 

@@ -15,7 +15,7 @@ from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import Estimate, ResamplingWeights
 from yolo_postopt.objectives.config import ObjectiveConfig
 from yolo_postopt.objectives.definitions import Objective, create_objective
-from yolo_postopt.study.results import ConstraintResult
+from yolo_postopt.objectives.results import ConstraintResult
 from yolo_postopt.study.selection import ESTIMATED_METRICS
 from yolo_postopt.utils.errors import PostoptError
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from yolo_postopt.study.results import ConstraintResult
+from yolo_postopt.objectives.results import ConstraintResult
 
 
 class Finding:

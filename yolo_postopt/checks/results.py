@@ -8,9 +8,9 @@ from pydantic import Field, InstanceOf, computed_field
 from yolo_postopt.checks.findings import Finding
 from yolo_postopt.evaluation.resampling import Estimate
 from yolo_postopt.objectives.outcome import Outcome
-from yolo_postopt.objectives.results import ResultModel
+from yolo_postopt.objectives.results import ConstraintResult, ResultModel
 from yolo_postopt.recipe.origin import Level
-from yolo_postopt.study.results import ClassMetrics, ClassResult, ConstraintResult, Metrics
+from yolo_postopt.study.results import ClassMetrics, ClassResult, Metrics
 
 
 class CheckResult(ResultModel):

@@ -13,9 +13,9 @@ from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.objectives.config import ObjectiveConfig
 from yolo_postopt.objectives.outcome import Outcome
+from yolo_postopt.objectives.results import ConstraintResult
 from yolo_postopt.recipe.origin import Level
 from yolo_postopt.structures.class_map import ClassMap
-from yolo_postopt.study.results import ConstraintResult
 from yolo_postopt.utils.errors import PostoptError
 
 CONSTRAINT_OPTIONS = ("min_recall", "min_precision")

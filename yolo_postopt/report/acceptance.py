@@ -6,6 +6,7 @@ from yolo_postopt.checks import findings
 from yolo_postopt.checks.results import AcceptanceResult
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.objectives.names import describe_objective, format_objective
+from yolo_postopt.objectives.results import ConstraintResult
 from yolo_postopt.report.console import (
     create_constraint_table,
     format_metric,
@@ -14,7 +15,6 @@ from yolo_postopt.report.console import (
     select_listed_classes,
 )
 from yolo_postopt.report.guarantee import describe_measurements, explain_undecided, format_constraint_name
-from yolo_postopt.study.results import ConstraintResult
 
 
 def serialize_acceptance(result: AcceptanceResult) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from yolo_postopt.checks.results import ComparedClass, ComparisonRow
 from yolo_postopt.objectives.names import COUNT_OBJECTIVES
+from yolo_postopt.objectives.results import ConstraintResult
 from yolo_postopt.report.console import (
     COUNT_ERROR_TITLES,
     METRIC_TITLES,
@@ -13,7 +14,6 @@ from yolo_postopt.report.console import (
     select_listed_classes,
 )
 from yolo_postopt.report.guarantee import format_constraint_name
-from yolo_postopt.study.results import ConstraintResult
 
 _METRICS_WITH_INTERVALS = ("objective", "map", "map50", "f1", "count_error")
 

@@ -17,7 +17,6 @@ from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.options import Options
 from yolo_postopt.utils.validation import CaseInsensitive, Fraction, Name, Positive, parse_list
 
-ObjectiveOptions = ObjectiveConfig
 MAX_PASS_COUNT = 16
 DEFAULT_TRIAL_COUNT = 300
 # `methods` records the content of `space`. The others do not affect a trial, and an address may contain a password.

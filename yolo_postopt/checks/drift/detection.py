@@ -14,7 +14,6 @@ from yolo_postopt.checks.drift.unlabeled_groups import group_unlabeled_images
 from yolo_postopt.checks.findings import Finding
 from yolo_postopt.evaluation.image_statistics import BOX_COUNT_KEY, compute_image_values
 from yolo_postopt.evaluation.reference_statistics import (
-    create_reference_statistics,  # noqa: F401
     read_reference_statistics,
     summarize_values,
 )
