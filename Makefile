@@ -1,10 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The number of xdist workers of test-fast and test-oldest.
+WORKERS ?= 2
 # The development installs compile no bytecode, so each module is compiled and cached on its first import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-oldest lint docs bench example refresh-example
+.PHONY: demo test test-fast test-slow test-oldest lint docs bench example refresh-example
 
 demo: $(VENV)/.installed
 	$(BIN)/yolo-postopt demo
@@ -13,20 +15,30 @@ test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --durations 8
 
 test-fast: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 tests/unit
+	$(BIN)/pytest -n $(WORKERS) tests/unit
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --durations 8 --ignore tests/unit
 
 # The tests that depend most on libraries, with every dependency at the minimum that pyproject.toml declares.
 # The newest ONNX does not import with that NumPy.
 MINIMUMS := $(shell sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\([^,"]*\).*/\1==\2/p' pyproject.toml)
-HEAVY := mlflow% optuna% ultralytics%
-$(VENV)/oldest: pyproject.toml | $(VENV)/.installed-dev
-	rm -rf $@
-	$(BIN)/python -m pip install --quiet --no-compile --no-warn-conflicts --target $@ $(filter-out $(HEAVY),$(MINIMUMS)) opencv-python
-	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $@ $(filter $(HEAVY),$(MINIMUMS))
+HEAVY := mlflow% ultralytics%
+# Hypothesis parses every imported module that is outside a directory named site-packages.
+OLDEST_PACKAGES := $(abspath $(VENV))/oldest/site-packages
+OLDEST_VARIABLES := PYTHONPATH=$(OLDEST_PACKAGES):$(abspath tests) NUMBA_CACHE_DIR=$(abspath $(VENV))/oldest/numba-cache
 
-test-oldest: $(VENV)/oldest
-	PYTHONPATH=$(abspath $<) NUMBA_CACHE_DIR=$(abspath $<)/numba-cache PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		$(BIN)/pytest -p xdist.plugin -n 2 --dist loadfile \
+# This can run during the development install: the last command, which compiles the kernels, does not use it (-S).
+$(VENV)/oldest/.installed: pyproject.toml | $(BIN)/python
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-compile --no-warn-conflicts --target $(OLDEST_PACKAGES) $(filter-out $(HEAVY),$(MINIMUMS)) opencv-python
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $(OLDEST_PACKAGES) $(filter $(HEAVY),$(MINIMUMS))
+	$(OLDEST_VARIABLES) $(BIN)/python -S -m helpers.compile_kernels
+	touch $@
+
+test-oldest: $(VENV)/.installed-dev $(VENV)/oldest/.installed
+	$(OLDEST_VARIABLES) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/pytest -p xdist.plugin -n $(WORKERS) --dist loadfile \
 		-k "not (onnx or openvino or training or resume or ranks or ndjson or saves or flipped or ocsort)" \
 		$(addprefix tests/integration/test_,tasks.py routes.py tracking.py ultralytics.py oracles.py releases.py) \
 		tests/unit/recipe tests/unit/utils tests/e2e/test_mlflow.py::test_store_survives_deleted_experiment_and_moved_project

@@ -1,5 +1,6 @@
 """The commands and `tune`, end to end, on the dataset layouts that users have."""
 
+import contextlib
 import json
 import os
 import re
@@ -13,6 +14,7 @@ import cv2
 import pytest
 import torch
 from helpers.agreement import QUIET, list_images
+from helpers.servers import NO_NETWORK
 from ultralytics import YOLO
 
 import yolo_postopt
@@ -23,27 +25,68 @@ ROOT = Path(__file__).parents[2]
 FAST_OPTIONS = {"trials": 8, "plots": False, "mlflow": False}
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_package_runs_when_installed_outside_checkout(source, command, tmp_path):
-    """The new environment shares this one's dependencies, but not its copy of the package."""
-    if source == "wheel":
-        assert command(sys.executable, "-m", "build", "--wheel", "--outdir", "dist", ROOT).returncode == 0
-    target = next(Path("dist").glob("*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}"
-    assert command(sys.executable, "-m", "venv", "--without-pip", "new").returncode == 0
-    process = command(sys.executable, "-m", "pip", "--python", "new/bin/python", "install", "--no-deps", target)
+def install_package(command, target, directory):
+    """Install `target` into a new environment in `directory`, and return its `site-packages`.
+
+    The new environment shares this one's dependencies, but not its copy of the package.
+    """
+    python = directory / "bin/python"
+    assert command(sys.executable, "-m", "venv", "--without-pip", directory).returncode == 0
+    process = command(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--no-compile", target)
     assert process.returncode == 0, process.stdout
-    (site_packages,) = Path("new").glob("lib/*/site-packages")
+    (site_packages,) = directory.glob("lib/*/site-packages")
     (site_packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
     yolo_script = Path(shutil.which("yolo")).read_text().split("\n", 1)[1]
-    Path("new/bin/yolo").write_text(f"#!{tmp_path}/new/bin/python\n{yolo_script}")
-    Path("new/bin/yolo").chmod(0o755)
-    assert str(site_packages) in command("new/bin/python", "-c", "import yolo_postopt as p; print(p.__file__)").stdout
+    (directory / "bin/yolo").write_text(f"#!{python}\n{yolo_script}")
+    (directory / "bin/yolo").chmod(0o755)
+    assert str(site_packages) in command(python, "-c", "import yolo_postopt as p; print(p.__file__)").stdout
+    return site_packages
 
-    if source == "git":  # the same wheel, unless a file is missing from the repository
-        assert (site_packages / "yolo_postopt/demo/seeds.pt").is_file()
-        assert "Did you mean 'soft-nms'" in command("new/bin/yolo", "val", "postprocess=softnms").stdout
-        return
-    demo = command("new/bin/yolo-postopt", "demo", "trials=20", "mlflow=True")
+
+def copy_compiled_kernels(site_packages):
+    """Copy the checkout's Numba cache, whose entries are valid for every copy of their source files."""
+    for path in ROOT.glob("yolo_postopt/**/__pycache__/*.nb[ci]"):
+        destination = site_packages / path.relative_to(ROOT)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, destination)
+
+
+@pytest.fixture(scope="module")
+def wheel_demo(command, tmp_path_factory):
+    """The working directory and the process of a demo, run from a wheel with default settings and no network."""
+    directory = tmp_path_factory.mktemp("wheel")
+    with contextlib.chdir(directory):
+        assert command(sys.executable, "-m", "build", "--wheel", "--outdir", "dist", ROOT).returncode == 0
+        copy_compiled_kernels(install_package(command, next(Path("dist").glob("*.whl")), directory / "new"))
+        program = Path("new/bin/yolo-postopt")
+        shebang, script = program.read_text().split("\n", 1)
+        program.write_text(shebang + NO_NETWORK + script)
+        # Unset every variable that disables network access, so that the result depends on the package alone.
+        environment = dict.fromkeys(
+            ("MLFLOW_DISABLE_TELEMETRY", "DO_NOT_TRACK", "YOLO_OFFLINE", "YOLO_AUTOINSTALL", "CI")
+        )
+        Path("settings").mkdir()
+        environment["YOLO_CONFIG_DIR"] = str(directory / "settings")
+        return directory, command(program, "demo", "trials=20", env=environment)
+
+
+def test_package_runs_when_installed_from_git(command, tmp_path):
+    """This builds the same wheel as `wheel_demo`, unless a file is missing from the repository."""
+    site_packages = install_package(command, f"git+{ROOT.as_uri()}", tmp_path / "new")
+    assert (site_packages / "yolo_postopt/demo/seeds.pt").is_file()
+    assert "Did you mean 'soft-nms'" in command("new/bin/yolo", "val", "postprocess=softnms").stdout
+
+
+def test_demo_makes_no_network_request_with_default_settings(wheel_demo):
+    _, demo = wheel_demo
+    assert "Logged to MLflow" in demo.stdout
+    assert "NETWORK HOOK IS ACTIVE" in demo.stdout
+    assert "WENT ONLINE" not in demo.stdout
+
+
+def test_package_runs_when_installed_from_wheel(wheel_demo, command, monkeypatch):
+    working_directory, demo = wheel_demo
+    monkeypatch.chdir(working_directory)
     assert "The recipe beats stock NMS" in demo.stdout
     assert "mlflow ui --backend-store-uri" in demo.stdout
     assert "120 of 120 images" in demo.stdout

@@ -48,10 +48,11 @@ def storage():
 def test_workers_share_study_and_survive_killed_worker(storage, weights, data):
     arguments = ["yolo-postopt", "tune", f"model={weights}", f"data={data}", f"storage={storage}", "study_name=shared"]
     yolo_postopt.tune(weights, data, storage=storage, study_name="shared", trials=5, project="first", **FAST_OPTIONS)
+    shared_study = optuna.load_study(study_name="shared", storage=storage)
 
     def get_completed_trials():
-        study = optuna.load_study(study_name="shared", storage=storage)
-        return {trial.number: trial.value for trial in study.get_trials(states=[optuna.trial.TrialState.COMPLETE])}
+        completed_trials = shared_study.get_trials(deepcopy=False, states=[optuna.trial.TrialState.COMPLETE])
+        return {trial.number: trial.value for trial in completed_trials}
 
     with run_process(*arguments, "trials=100000", "mlflow=False") as killed_worker:
         earlier_trials = wait_until(lambda: len(get_completed_trials()) >= 25 and get_completed_trials())

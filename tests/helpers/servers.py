@@ -7,6 +7,9 @@ import subprocess
 import time
 from contextlib import contextmanager, suppress
 
+# Variables for a process that compiles kernels into its own cache, and runs them on small inputs.
+FAST_COMPILATION = {"NUMBA_OPT": "0"}
+
 # A preamble for a script: the hook stops each attempt before it is made.
 NO_NETWORK = """
 import socket, sys
@@ -36,7 +39,7 @@ def wait_until(condition, timeout=180):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.05)
+        time.sleep(0.1)
     return result
 
 

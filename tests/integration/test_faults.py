@@ -1,7 +1,8 @@
-"""Fault injection: no network, a read-only file system, a killed process and a memory limit."""
+"""Fault injection: a read-only file system, a killed process and a memory limit."""
 
 import compileall
 import json
+import multiprocessing
 import os
 import shutil
 import signal
@@ -9,14 +10,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers.servers import NO_NETWORK
+from helpers.servers import FAST_COMPILATION
 
 import yolo_postopt
-from yolo_postopt import Recipe
+from yolo_postopt import Recipe, cli
 from yolo_postopt.sources.model import ModelSource
 
 FAST_OPTIONS = {"trials": 4, "plots": False, "mlflow": False}
-MAIN = "\nfrom yolo_postopt.cli import main\nsys.exit(main())"
 
 # An audit hook, because file permissions do not apply to root, and CI may run as root.
 READ_ONLY = """
@@ -41,26 +41,29 @@ sys.addaudithook(kill_process)
 """
 
 
-def test_demo_makes_no_network_request_with_default_settings(command, tmp_path):
-    (tmp_path / "settings").mkdir()
-    # Unset every variable that disables network access, so that the test depends on the package alone.
-    environment = dict.fromkeys(("MLFLOW_DISABLE_TELEMETRY", "DO_NOT_TRACK", "YOLO_OFFLINE", "YOLO_AUTOINSTALL", "CI"))
-    environment["YOLO_CONFIG_DIR"] = str(tmp_path / "settings")
-    process = command(sys.executable, "-c", NO_NETWORK + MAIN, "demo", "trials=4", env=environment)
-    assert "Logged to MLflow" in process.stdout
-    assert "NETWORK HOOK IS ACTIVE" in process.stdout
-    assert "WENT ONLINE" not in process.stdout
+def run_forked_study(preamble, model, data):
+    """Run `preamble` and `yolo-postopt tune` in a child process, and return its exit status.
+
+    An audit hook cannot be removed, so it needs its own process. A fork does not import torch again.
+    """
+
+    def run_command():
+        exec(preamble, {})
+        options = {"model": model, "data": data, **FAST_OPTIONS}
+        sys.argv[:] = ["yolo-postopt", "tune", *(f"{key}={value}" for key, value in options.items())]
+        sys.exit(cli.main())
+
+    process = multiprocessing.get_context("fork").Process(target=run_command)
+    process.start()
+    process.join(timeout=400)
+    exit_status = process.exitcode
+    process.kill()
+    return exit_status
 
 
-def test_tune_accepts_read_only_dataset(command, weights, data):
+def test_tune_accepts_read_only_dataset(weights, data):
     directory = shutil.copytree(Path(data).parent, "read-only", ignore=shutil.ignore_patterns("*.cache"))
-    arguments = [
-        f"model={weights}",
-        f"data={directory}/data.yaml",
-        *(f"{key}={value}" for key, value in FAST_OPTIONS.items()),
-    ]
-    process = command(sys.executable, "-c", READ_ONLY + MAIN, "tune", *arguments)
-    assert process.returncode == 0, process.stdout
+    assert run_forked_study(READ_ONLY, weights, f"{directory}/data.yaml") == 0
     assert not list(Path(directory).rglob("*.cache"))
 
 
@@ -70,22 +73,18 @@ def test_ops_compile_and_run_from_read_only_installation(command, home):
     shutil.copytree(Path(yolo_postopt.__file__).parent, "read-only/yolo_postopt", ignore=ignore)
     script = "from yolo_postopt import ops; print(ops.__file__, ops.nms([[0, 0, 9, 9]] * 2, [0.5, 0.6]).index)"
     environment = {"PYTHONPATH": "read-only", "XDG_CACHE_HOME": str(Path(home).resolve()), "NUMBA_CACHE_DIR": None}
-    process = command(sys.executable, "-c", READ_ONLY + script, env=environment)
+    process = command(sys.executable, "-c", READ_ONLY + script, env=environment | FAST_COMPILATION)
     assert "compiling kernels" in process.stdout
     assert process.stdout.endswith("read-only/yolo_postopt/ops/__init__.py [1]\n"), process.stdout
     assert any(Path(home).rglob("*.nbi")) == (home == "home")
 
 
 @pytest.mark.parametrize("name", ["capture", "recipe.yaml", "results.json"])
-def test_killed_study_leaves_no_partial_file(name, command, weights, data, monkeypatch):
+def test_killed_study_leaves_no_partial_file(name, weights, data, monkeypatch):
     previous_study = yolo_postopt.tune(weights, data, **FAST_OPTIONS)
     original_files = {path: path.read_bytes() for path in previous_study.save_dir.iterdir()}
     monkeypatch.setenv("YOLO_POSTOPT_CACHE", "cache")
-    arguments = [f"model={weights}", f"data={data}", *(f"{key}={value}" for key, value in FAST_OPTIONS.items())]
-    assert (
-        command(sys.executable, "-c", KILLED_AT.format(name=name) + MAIN, "tune", *arguments).returncode
-        == -signal.SIGKILL
-    )
+    assert run_forked_study(KILLED_AT.format(name=name), weights, data) == -signal.SIGKILL
     assert not Path("runs/postopt/tune-2/results.json").exists()
     assert all(Recipe.load(path) == previous_study.recipe for path in Path().glob("runs/postopt/*/recipe.yaml"))
     assert yolo_postopt.tune(weights, data, **FAST_OPTIONS).recipe == previous_study.recipe
@@ -108,7 +107,7 @@ def test_ops_run_from_installation_without_source_files(command):
     for source in list(Path("yolo_postopt").rglob("*.py")):
         source.unlink()
     script = "from yolo_postopt import ops; print(ops.__file__, ops.nms([[0, 0, 9, 9]] * 2, [0.5, 0.6]).index)"
-    assert command(sys.executable, "-c", script).stdout.endswith("__init__.pyc [1]\n")
+    assert command(sys.executable, "-c", script, env=FAST_COMPILATION).stdout.endswith("__init__.pyc [1]\n")
 
 
 ALIASES = "".join(f"  - &a{n + 1} [{', '.join([f'*a{n}'] * 30)}]\n" for n in range(9))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers.agreement import QUIET, assert_same_results, get_task_map, list_images
+from helpers.servers import FAST_COMPILATION
 from helpers.task_models import write_model_and_data
 from ultralytics import YOLO
 from ultralytics.nn.tasks import YOLOEModel
@@ -103,7 +104,8 @@ def test_onnx_runtime_without_torch_matches_predict(weights, data, command, dyna
         yolo_postopt.tune(path, data, **STUDY_OPTIONS, plots=False, passes=2 if dynamic else 1).save_dir / "recipe.yaml"
     )
     cv2.imwrite("odd.png", cv2.resize(cv2.imread(list_images(data)[0])[:151], None, fx=1.7, fy=1.7))
-    run = command(bare_python, Path(__file__).parents[2] / "examples/onnx_runtime.py", path, recipe, "odd.png")
+    script = Path(__file__).parents[2] / "examples/onnx_runtime.py"
+    run = command(bare_python, script, path, recipe, "odd.png", env=FAST_COMPILATION)
     rows = np.array([line.split() for line in run.stdout.splitlines() if line[0].isdigit()], "f")
     expected = YOLO(path).predict("odd.png", postprocess=recipe)[0].boxes.data
     assert len(expected) > 3, run.stdout
@@ -115,10 +117,10 @@ def bare_python(tmp_path_factory, command):
     """An environment made by the install line in docs/how-to/deploy-without-torch.md."""
     directory = tmp_path_factory.mktemp("bare")
     python = directory / "bin/python"
-    assert command(sys.executable, "-m", "venv", directory).returncode == 0
+    assert command(sys.executable, "-m", "venv", "--without-pip", directory).returncode == 0
     libraries = ["numba", "pydantic", "ruamel.yaml", "opencv-python-headless", "onnxruntime"]
     for arguments in (libraries, ["--no-deps", Path(__file__).parents[2]]):
-        run = command(python, "-m", "pip", "install", "--quiet", "--no-compile", *arguments)
+        run = command(sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile", *arguments)
         assert run.returncode == 0, run.stdout
     assert "No module named 'torch'" in command(python, "-c", "import torch").stdout
     return python
