@@ -26,14 +26,14 @@ MINIMUMS := $(shell sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\([^,"]*\).*/\1==\2
 HEAVY := mlflow% ultralytics%
 # Hypothesis parses every imported module that is outside a directory named site-packages.
 OLDEST_PACKAGES := $(abspath $(VENV))/oldest/site-packages
-OLDEST_VARIABLES := PYTHONPATH=$(OLDEST_PACKAGES):$(abspath tests) NUMBA_CACHE_DIR=$(abspath $(VENV))/oldest/numba-cache
+OLDEST_VARIABLES := PYTHONPATH=$(OLDEST_PACKAGES) NUMBA_CACHE_DIR=$(abspath $(VENV))/oldest/numba-cache
 
 # This can run during the development install: the last command, which compiles the kernels, does not use it (-S).
 $(VENV)/oldest/.installed: pyproject.toml | $(BIN)/python
 	rm -rf $(@D)
 	$(BIN)/python -m pip install --quiet --no-compile --no-warn-conflicts --target $(OLDEST_PACKAGES) $(filter-out $(HEAVY),$(MINIMUMS)) opencv-python
 	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $(OLDEST_PACKAGES) $(filter $(HEAVY),$(MINIMUMS))
-	$(OLDEST_VARIABLES) $(BIN)/python -S -m helpers.compile_kernels
+	$(OLDEST_VARIABLES) $(BIN)/python -S scripts/compile_kernels.py
 	touch $@
 
 test-oldest: $(VENV)/.installed-dev $(VENV)/oldest/.installed

@@ -14,7 +14,7 @@ import cv2
 import pytest
 import torch
 from helpers.agreement import QUIET, list_images
-from helpers.servers import NO_NETWORK
+from helpers.servers import NO_NETWORK, copy_compiled_kernels
 from ultralytics import YOLO
 
 import yolo_postopt
@@ -41,14 +41,6 @@ def install_package(command, target, directory):
     (directory / "bin/yolo").chmod(0o755)
     assert str(site_packages) in command(python, "-c", "import yolo_postopt as p; print(p.__file__)").stdout
     return site_packages
-
-
-def copy_compiled_kernels(site_packages):
-    """Copy the checkout's Numba cache, whose entries are valid for every copy of their source files."""
-    for path in ROOT.glob("yolo_postopt/**/__pycache__/*.nb[ci]"):
-        destination = site_packages / path.relative_to(ROOT)
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, destination)
 
 
 @pytest.fixture(scope="module")

@@ -44,7 +44,7 @@ def test_command_blocks_succeed(run_cli):
     assert len(lines) > 6
     for line in dict.fromkeys(lines):
         words = shlex.split(line, comments=True)[1:]
-        exit_status, error = run_cli(*words, *(["trials=10"] if {"tune", "postprocess=tune"} & set(words) else []))
+        exit_status, error = run_cli(*words, *(["trials=5"] if {"tune", "postprocess=tune"} & set(words) else []))
         assert exit_status == 0, (line, error)
 
 

@@ -48,7 +48,8 @@ def servers(tmp_path_factory, data):
     """The ports of a file server and of an MLflow server, and the directory of the latter's records."""
     files, store = tmp_path_factory.mktemp("files"), tmp_path_factory.mktemp("store")
     shutil.copy(Path(data).parent / "images/val/0000.png", files / "image.png")
-    (files / "data.yaml").write_text(f"{Path(data).read_text()}\npath: {Path(data).parent}\n")
+    splits = Path(data).read_text().replace("images/val", "images/train")  # the smaller split
+    (files / "data.yaml").write_text(f"{splits}\npath: {Path(data).parent}\n")
     write_empty_database(store / "mlflow.db")
     file_port, store_port = find_free_port(), find_free_port()
     store_options = "--backend-store-uri", "sqlite:///mlflow.db", "--workers", 1

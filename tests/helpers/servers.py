@@ -1,11 +1,15 @@
-"""Real servers for tests, on loopback."""
+"""Subprocesses for tests, among them real servers on loopback."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
 
 # Variables for a process that compiles kernels into its own cache, and runs them on small inputs.
 FAST_COMPILATION = {"NUMBA_OPT": "0"}
@@ -28,6 +32,14 @@ def is_online():  # verifies the hook; only some releases of Ultralytics probe o
         print("NETWORK HOOK IS ACTIVE")
 is_online()
 """
+
+
+def copy_compiled_kernels(site_packages):
+    """Copy the checkout's Numba cache, whose entries are valid for every copy of their source files."""
+    for path in ROOT.glob("yolo_postopt/**/__pycache__/*.nb[ci]"):
+        destination = site_packages / path.relative_to(ROOT)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, destination)
 
 
 def find_free_port():

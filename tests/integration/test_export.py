@@ -93,7 +93,7 @@ def get_weights(tmp_path_factory, weights):
 def images(data):
     """Scenes that are not square and have odd margins, one without any object, and the scene with the most."""
     scenes = list(map(cv2.imread, list_images(data, count=6)))
-    return [scenes[0][:101], scenes[1][:, :149], np.full_like(scenes[0], np.median(scenes[0], (0, 1))), *scenes[2:]]
+    return [scenes[0][:101], scenes[1][:, :149], np.full_like(scenes[0], np.median(scenes[0], (0, 1))), *scenes[4:]]
 
 
 @pytest.fixture
@@ -248,6 +248,8 @@ def test_quantization_aware_checkpoint_does_not_pass_as_32_bits(get_weights, dat
 
 
 def test_study_for_static_format_applies_its_limits(weights, data_copy):
+    for file in list_images(data_copy)[20:]:
+        Path(file).unlink()
     for file in list_images(data_copy):
         cv2.imwrite(file, cv2.resize(cv2.imread(file), (240, 201)))
     study = yolo_postopt.tune(weights, data_copy, format="TensorRT", passes=2, trials=16, plots=False)

@@ -13,10 +13,16 @@ import pytest
 from helpers.servers import FAST_COMPILATION
 
 import yolo_postopt
-from yolo_postopt import Recipe, cli
+from yolo_postopt import Recipe
 from yolo_postopt.sources.model import ModelSource
 
 FAST_OPTIONS = {"trials": 4, "plots": False, "mlflow": False}
+MAIN = """
+os.environ.update(environment)
+sys.argv[1:] = arguments
+from yolo_postopt.cli import main
+sys.exit(main())
+"""
 
 # An audit hook, because file permissions do not apply to root, and CI may run as root.
 READ_ONLY = """
@@ -44,16 +50,14 @@ sys.addaudithook(kill_process)
 def run_forked_study(preamble, model, data):
     """Run `preamble` and `yolo-postopt tune` in a child process, and return its exit status.
 
-    An audit hook cannot be removed, so it needs its own process. A fork does not import torch again.
+    An audit hook cannot be removed, so it needs its own process. The fork server imports torch once for all of them.
     """
-
-    def run_command():
-        exec(preamble, {})
-        options = {"model": model, "data": data, **FAST_OPTIONS}
-        sys.argv[:] = ["yolo-postopt", "tune", *(f"{key}={value}" for key, value in options.items())]
-        sys.exit(cli.main())
-
-    process = multiprocessing.get_context("fork").Process(target=run_command)
+    options = {"model": model, "data": data, **FAST_OPTIONS}
+    arguments = ["tune", *(f"{key}={value}" for key, value in options.items())]
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["ultralytics.models.yolo", "torchvision", "optuna", "numba", "scipy.stats"])
+    variables = {"arguments": arguments, "environment": dict(os.environ)}
+    process = context.Process(target=exec, args=(preamble + MAIN, variables))
     process.start()
     process.join(timeout=400)
     exit_status = process.exitcode

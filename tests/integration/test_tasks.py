@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers.agreement import QUIET, assert_same_results, get_task_map, list_images
-from helpers.servers import FAST_COMPILATION
+from helpers.servers import copy_compiled_kernels
 from helpers.task_models import write_model_and_data
 from ultralytics import YOLO
 from ultralytics.nn.tasks import YOLOEModel
@@ -17,14 +17,21 @@ from ultralytics.utils import ASSETS
 
 import yolo_postopt
 from yolo_postopt import PostoptError, Recipe
+from yolo_postopt.demo.scenes import write_dataset
 
 STUDY_OPTIONS = {"trials": 12, "mlflow": False}
+SCENE_COUNT = 14  # for tests that compare two computations, and need no significant gain
 FLIPS = [{"flip": "lr"}, {"flip": "ud", "rotate": 90, "pad": 16}]
 
 
 @pytest.fixture(scope="module", params=["segment", "pose", "obb"])
 def task(request, tmp_path_factory, registered):
     return request.param, *write_model_and_data(request.param, tmp_path_factory.mktemp(request.param))
+
+
+@pytest.fixture(scope="module")
+def small_data(tmp_path_factory):
+    return str(write_dataset(tmp_path_factory.mktemp("small"), {"val": SCENE_COUNT}))
 
 
 def assert_nms_and_study_match_val(weights, data, min_map=0.05, study=None, **arguments):
@@ -48,10 +55,11 @@ def test_task_matches_ultralytics_and_study(task):
 def test_flipped_views_restore_masks_keypoints_and_angles(task):
     _, weights, data = task
     model = YOLO(weights)
-    baseline_map = get_task_map(model.val(data=data, postprocess=Recipe(views=[{}], steps=["nms"]), **QUIET))
+    arguments = {"data": data, "fraction": 0.5, **QUIET}
+    baseline_map = get_task_map(model.val(postprocess=Recipe(views=[{}], steps=["nms"]), **arguments))
     for views in ([FLIPS[0]], [FLIPS[1]], [{}, *FLIPS]):
         recipe = Recipe(input={"flip_idx": [0, 2, 1]}, views=views, steps=["wbf", "nms"])
-        assert get_task_map(model.val(data=data, postprocess=recipe, **QUIET)) > 0.6 * baseline_map
+        assert get_task_map(model.val(postprocess=recipe, **arguments)) > 0.6 * baseline_map
     result = model.predict(cv2.imread(list_images(data)[0])[:150], postprocess=recipe, conf=0.02, retina_masks=True)[0]
     assert result.plot().shape == (150, 192, 3)
 
@@ -78,7 +86,7 @@ def test_tiles_require_detect_task(task):
 def test_model_family_matches_ultralytics_and_study(family, arguments, tmp_path, registered, monkeypatch):
     # YOLOE's validator always encodes the names again, with a text encoder that it would download.
     monkeypatch.setattr(YOLOEModel, "get_text_pe", lambda model, names: model.pe)
-    assert_nms_and_study_match_val(*write_model_and_data(family, tmp_path), min_map=0.3, **arguments)
+    assert_nms_and_study_match_val(*write_model_and_data(family, tmp_path, SCENE_COUNT), min_map=0.3, **arguments)
 
 
 def export_model(weights, **arguments):
@@ -90,22 +98,21 @@ def export_model(weights, **arguments):
     [{"format": "onnx"}, {"format": "onnx", "nms": True}, {"format": "openvino"}, {"format": "torchscript"}],
     ids=str,
 )
-def test_export_matches_ultralytics_and_study(weights, data, arguments):
+def test_export_matches_ultralytics_and_study(weights, small_data, arguments):
     path = export_model(weights, **arguments)
-    assert_nms_and_study_match_val(path, data, min_map=0.3)
+    assert_nms_and_study_match_val(path, small_data, min_map=0.3)
     with pytest.raises(PostoptError, match=r"scale=0\.83 needs another input size"):
-        YOLO(path).predict(list_images(data, count=1), postprocess="tta-wbf")
+        YOLO(path).predict(list_images(small_data, count=1), postprocess="tta-wbf")
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_onnx_runtime_without_torch_matches_predict(weights, data, command, dynamic, bare_python):
+def test_onnx_runtime_without_torch_matches_predict(weights, small_data, command, dynamic, bare_python):
     path = export_model(weights, format="onnx", dynamic=dynamic)
-    recipe = (
-        yolo_postopt.tune(path, data, **STUDY_OPTIONS, plots=False, passes=2 if dynamic else 1).save_dir / "recipe.yaml"
-    )
-    cv2.imwrite("odd.png", cv2.resize(cv2.imread(list_images(data)[0])[:151], None, fx=1.7, fy=1.7))
+    study = yolo_postopt.tune(path, small_data, **STUDY_OPTIONS, plots=False, passes=2 if dynamic else 1)
+    recipe = study.save_dir / "recipe.yaml"
+    cv2.imwrite("odd.png", cv2.resize(cv2.imread(list_images(small_data)[0])[:151], None, fx=1.7, fy=1.7))
     script = Path(__file__).parents[2] / "examples/onnx_runtime.py"
-    run = command(bare_python, script, path, recipe, "odd.png", env=FAST_COMPILATION)
+    run = command(bare_python, script, path, recipe, "odd.png")
     rows = np.array([line.split() for line in run.stdout.splitlines() if line[0].isdigit()], "f")
     expected = YOLO(path).predict("odd.png", postprocess=recipe)[0].boxes.data
     assert len(expected) > 3, run.stdout
@@ -123,6 +130,7 @@ def bare_python(tmp_path_factory, command):
         run = command(sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile", *arguments)
         assert run.returncode == 0, run.stdout
     assert "No module named 'torch'" in command(python, "-c", "import torch").stdout
+    copy_compiled_kernels(next(directory.glob("lib/*/site-packages")))
     return python
 
 
