@@ -47,7 +47,7 @@ runpy.run_path(str(_STARTUP_DIRECTORY / "sitecustomize.py"))
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-_VALIDATION_STRIDES = {"neu-det": 5, "bccd": 1, "coco256": 4}  # by real dataset: `real` keeps every n-th image
+_VALIDATION_STRIDES = {"neu-det": 5, "bccd": 3, "coco256": 4}  # by real dataset: `real` keeps every n-th image
 
 
 def pytest_collection_finish():

@@ -93,7 +93,7 @@ def get_weights(tmp_path_factory, weights):
 def images(data):
     """Scenes that are not square and have odd margins, one without any object, and the scene with the most."""
     scenes = list(map(cv2.imread, list_images(data, count=6)))
-    return [scenes[0][:101], scenes[1][:, :149], np.full_like(scenes[0], np.median(scenes[0], (0, 1))), *scenes[4:]]
+    return [scenes[0][:101], scenes[1][:, :149], np.full_like(scenes[0], np.median(scenes[0], (0, 1))), *scenes[2:]]
 
 
 @pytest.fixture
