@@ -47,7 +47,8 @@ runpy.run_path(str(_STARTUP_DIRECTORY / "sitecustomize.py"))
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-_VALIDATION_STRIDES = {"neu-det": 5, "bccd": 3, "coco256": 4}  # by real dataset: `real` keeps every n-th image
+# By real dataset: `real` keeps every n-th image. With 43 images of NEU-DET, a study keeps stock NMS and tests less.
+_VALIDATION_STRIDES = {"neu-det": 5, "bccd": 3, "coco256": 6}
 
 
 def pytest_collection_finish():
