@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from yolo_postopt.applying import apply
     from yolo_postopt.checking import Check, check
     from yolo_postopt.comparing import compare
+    from yolo_postopt.diagnosing import Diagnosis, doctor
     from yolo_postopt.inference.deployment import Recipe
     from yolo_postopt.inspecting import inspect
     from yolo_postopt.plugin import predictor, register, tune_callback, validator
@@ -19,17 +20,44 @@ if TYPE_CHECKING:
     from yolo_postopt.utils.errors import PostoptError
 
 __all__ = [
-    "Check", "Detections", "PostoptError", "Recipe", "Study", "apply", "check", "compare", "inspect", "ops",
-    "predictor", "register", "tune", "tune_callback", "validator",
-]  # fmt: skip
+    "Check",
+    "Detections",
+    "Diagnosis",
+    "PostoptError",
+    "Recipe",
+    "Study",
+    "apply",
+    "check",
+    "compare",
+    "doctor",
+    "inspect",
+    "ops",
+    "predictor",
+    "register",
+    "tune",
+    "tune_callback",
+    "validator",
+]
 
 # Names are imported on first use, so that a deployment never imports torch.
 _MODULES = {
-    "Detections": "structures.detections", "PostoptError": "utils.errors", "Recipe": "inference.deployment",
-    "Study": "tuning", "tune": "tuning", "apply": "applying", "compare": "comparing", "inspect": "inspecting",
-    "register": "plugin", "tune_callback": "plugin", "predictor": "plugin", "validator": "plugin",
-    "Check": "checking", "check": "checking",
-}  # fmt: skip
+    "Check": "checking",
+    "Detections": "structures.detections",
+    "Diagnosis": "diagnosing",
+    "PostoptError": "utils.errors",
+    "Recipe": "inference.deployment",
+    "Study": "tuning",
+    "apply": "applying",
+    "check": "checking",
+    "compare": "comparing",
+    "doctor": "diagnosing",
+    "inspect": "inspecting",
+    "predictor": "plugin",
+    "register": "plugin",
+    "tune": "tuning",
+    "tune_callback": "plugin",
+    "validator": "plugin",
+}
 
 
 def _download_from_mlflow(uri: str) -> os.PathLike[str]:

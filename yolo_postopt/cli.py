@@ -24,6 +24,7 @@ Tuned post-processing for Ultralytics YOLO. Arguments are key=value.
   yolo-postopt compare model=best.pt data=data.yaml postprocess=nms,soft-nms,recipe.yaml
   yolo-postopt inspect model=best.pt source=img.jpg postprocess=recipe.yaml
   yolo-postopt upload study=runs/postopt/tune          log a finished study to MLflow
+  yolo-postopt doctor                                  test what works with the installed Ultralytics
   yolo-postopt export model=best.pt format=onnx postprocess=recipe.yaml data=data.yaml
   yolo-postopt val|predict|track|train|solutions ...   like export, the same as `yolo`, which takes postprocess= too
 
@@ -45,6 +46,7 @@ COMMAND_MODULES = {
     "compare": "comparing",
     "inspect": "inspecting",
     "upload": "uploading",
+    "doctor": "diagnosing",
 }
 _YOLO_MODES = ("val", "predict", "track", "train", "export", "solutions")
 _LOGGING_COMMANDS = ("demo", "tune", "check", "compare")
@@ -72,53 +74,68 @@ def _prepare_logging(arguments: Mapping[str, Any]) -> AbstractContextManager[Non
 
 def _run_command(name: str, arguments: Mapping[str, Any]) -> int:
     gc.set_threshold(_GC_THRESHOLD)
-    with _prepare_logging(arguments) if name in _LOGGING_COMMANDS else nullcontext():
-        return getattr(load_command(name)(**arguments), "exit_status", 0)
+    logging_context = _prepare_logging(arguments) if name in _LOGGING_COMMANDS else nullcontext()
+    with logging_context:
+        result = load_command(name)(**arguments)
+    return getattr(result, "exit_status", 0)
 
 
-def _run_yolo(words: list[str]) -> int:
-    from yolo_postopt import plugin
+def _has_mode(argv: list[str], mode: str) -> bool:
+    return mode in argv or f"mode={mode}" in argv
+
+
+def _validate_extra_arguments(extra_arguments: Mapping[str, Any], argv: list[str]) -> None:
+    """Reject the arguments that this package adds to `yolo` if they are invalid, before a model is loaded."""
     from yolo_postopt.inference.deployment import Recipe
-    from yolo_postopt.integrations.ultralytics.plugin.command_line import run_yolo
     from yolo_postopt.integrations.ultralytics.plugin.patching import is_study_request
     from yolo_postopt.options import StudyOptions
 
-    keywords = {"postprocess", "static", *plugin.list_study_keywords()}
-    extra_argv = [word for word in words if word.removeprefix("--").partition("=")[0].strip() in keywords]
-    if extra_argv and {"benchmark", "mode=benchmark"} & set(words):
+    if _has_mode(argv, "benchmark"):
         raise PostoptError(f"postprocess= works with {', '.join(_YOLO_MODES)} only")
-    if extra_argv and {"solutions", "inference"} <= set(words):
+    if "solutions" in argv and "inference" in argv:
         raise PostoptError("postprocess= cannot be used with `solutions inference`, which runs in another process")
-    extra_arguments = dict(map(parse_argument, extra_argv))
-    study_options = {key: value for key, value in extra_arguments.items() if key != "postprocess"}
-    if "postprocess" in extra_arguments and {"export", "mode=export"} & set(words):
-        study_options.pop("static", None)
-    elif "static" in study_options:
+    has_postprocess = "postprocess" in extra_arguments
+    if "static" in extra_arguments and not (has_postprocess and _has_mode(argv, "export")):
         raise PostoptError("static= is an option of export with postprocess=")
-    is_logged = "postprocess" in extra_arguments and {"val", "mode=val"} & set(words)
-    # Validate them before a model is loaded.
+    study_options = {key: value for key, value in extra_arguments.items() if key not in ("postprocess", "static")}
     if is_study_request(extra_arguments.get("postprocess")):
         StudyOptions.parse(study_options)
-    elif misplaced_names := [name for name in study_options if not (name == "mlflow" and is_logged)]:
-        raise PostoptError(f"{misplaced_names[0]}= is an option of postprocess=tune")
-    elif extra_arguments:
-        Recipe.load(extra_arguments["postprocess"])
-    plugin.register()
-    parsed = dict(parse_argument(word) for word in words if word.partition("=")[2])
-    with _prepare_logging(extra_arguments) if is_logged else nullcontext():
-        return run_yolo([word for word in words if word not in extra_argv], parsed, extra_arguments)
+        return
+    if has_postprocess and _has_mode(argv, "val"):
+        study_options.pop("mlflow", None)
+    if study_options:
+        raise PostoptError(f"{next(iter(study_options))}= is an option of postprocess=tune")
+    Recipe.load(extra_arguments["postprocess"])
 
 
-def _dispatch(words: list[str]) -> int:
-    if not words or {"help", "--help", "-h"} & set(words):
-        command = next((word for word in words if word in COMMAND_MODULES), None)
+def _run_yolo(argv: list[str]) -> int:
+    # isort: split (`plugin` comes first, because it explains a release of Ultralytics that cannot be imported)
+    from yolo_postopt.integrations.ultralytics.plugin.command_line import run_yolo
+    from yolo_postopt.plugin import list_study_keywords, register
+
+    keywords = {"postprocess", "static", *list_study_keywords()}
+    extra_argv = [argument for argument in argv if argument.removeprefix("--").partition("=")[0].strip() in keywords]
+    extra_arguments = dict(map(parse_argument, extra_argv))
+    if extra_arguments:
+        _validate_extra_arguments(extra_arguments, argv)
+    register()
+    parsed = dict(parse_argument(argument) for argument in argv if argument.partition("=")[2])
+    is_logged = "postprocess" in extra_arguments and _has_mode(argv, "val")
+    logging_context = _prepare_logging(extra_arguments) if is_logged else nullcontext()
+    with logging_context:
+        return run_yolo([argument for argument in argv if argument not in extra_argv], parsed, extra_arguments)
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv or {"help", "--help", "-h"} & set(argv):
+        command = next((argument for argument in argv if argument in COMMAND_MODULES), None)
         print(load_command(command).format_help() if command else HELP, end="")
-    elif words[0] in ("version", "--version"):
+    elif argv[0] in ("version", "--version"):
         print(import_module("yolo_postopt").__version__)
-    elif words[0] not in COMMAND_MODULES and any(word.removeprefix("mode=") in _YOLO_MODES for word in words):
-        return _run_yolo(words)
+    elif argv[0] not in COMMAND_MODULES and any(argument.removeprefix("mode=") in _YOLO_MODES for argument in argv):
+        return _run_yolo(argv)
     else:
-        return _run_command(words[0], dict(map(parse_argument, words[1:])))
+        return _run_command(argv[0], dict(map(parse_argument, argv[1:])))
     return 0
 
 
@@ -126,7 +143,8 @@ def main(as_yolo: bool = False) -> int:
     """Run the command in `sys.argv`, with `as_yolo` as that of `yolo`, and return its exit status."""
     atexit.register(gc.freeze)  # or the interpreter would search all objects of torch for cycles before it exits
     try:
-        return (_run_yolo if as_yolo else _dispatch)(join_arguments(sys.argv[1:]))
+        argv = join_arguments(sys.argv[1:])
+        return _run_yolo(argv) if as_yolo else _dispatch(argv)
     except (PostoptError, OSError, SyntaxError) as error:  # Ultralytics raises SyntaxError for an unknown argument
         print(f"yolo-postopt: error: {redact_credentials(str(error).strip())}", file=sys.stderr)
         return getattr(error, "exit_status", 2)

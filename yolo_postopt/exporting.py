@@ -1,21 +1,22 @@
 """What `postprocess=` does in Ultralytics' `export`."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from yolo_postopt.evaluation.agreement import FULL_PRECISION, REDUCED_PRECISION, Agreement
+from yolo_postopt.evaluation.agreement import FULL_PRECISION, REDUCED_PRECISION, Agreement, Tolerance
 from yolo_postopt.graph.joining import MIN_OPSET
 from yolo_postopt.graph.spec import GraphSpec
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.export_limits import STATIC_FORMAT, find_unsupported_part, parse_export_format
-from yolo_postopt.integrations.ultralytics.analytics import disable_analytics
 from yolo_postopt.integrations.ultralytics.arguments import validate_values
 from yolo_postopt.integrations.ultralytics.export import check as export_check
 from yolo_postopt.integrations.ultralytics.export.baseline import BaselinePredictor
 from yolo_postopt.integrations.ultralytics.export.exporter import run_exporter
 from yolo_postopt.integrations.ultralytics.model.origin import warn_about_other_weights
+from yolo_postopt.integrations.ultralytics.upstream import disable_analytics
 from yolo_postopt.structures.model_spec import DEFAULT_CONF
 from yolo_postopt.utils.errors import CheckError, PostoptError
 from yolo_postopt.utils.logging import LOGGER
@@ -30,13 +31,15 @@ def export_model(model: Any, recipe: Recipe, explicit: Mapping[str, Any]) -> str
         CheckError: If the export differs from predict. No file is written then.
     """
     explicit = dict(explicit)
-    is_static, data = explicit.pop("static", None), explicit.pop("data", None)
+    static_option = explicit.pop("static", None)
+    data = explicit.pop("data", None)
     arguments = validate_values(explicit)
     export_format = parse_export_format(arguments.format)
-    _validate_arguments(arguments, export_format, is_static)
-    if not isinstance(batch_size := explicit.get("batch", 1), int) or batch_size < 1:
+    _validate_arguments(arguments, export_format, static_option)
+    batch_size = explicit.get("batch", 1)
+    if not isinstance(batch_size, int) or batch_size < 1:
         raise PostoptError(f"batch must be an integer of at least 1, got {batch_size}")
-    is_static = bool(is_static) or export_format == STATIC_FORMAT
+    is_static = bool(static_option) or export_format == STATIC_FORMAT
     tune_command = format_command(
         "yolo-postopt tune",
         model=model.model_name,
@@ -51,45 +54,77 @@ def export_model(model: Any, recipe: Recipe, explicit: Mapping[str, Any]) -> str
     explicit["format"] = export_format
     warn_about_other_weights(recipe, model, model.model_name, data, arguments.split)
     with disable_analytics():
-        reference = BaselinePredictor(model, recipe, explicit, is_static=is_static)
-    files = export_check.list_check_files(data, arguments.split) if data else None
+        baseline = BaselinePredictor.from_model(model, recipe, explicit, is_static=is_static)
+    is_reduced = arguments.quantize == 16 or export_format == STATIC_FORMAT or baseline.predictor.device.type != "cpu"
+    check = _ExportCheck(
+        baseline=baseline,
+        files=export_check.list_check_files(data, arguments.split) if data else None,
+        split=arguments.split,
+        tolerance=REDUCED_PRECISION if is_reduced else FULL_PRECISION,
+        batch_size=batch_size,
+        has_explicit_max_det="max_det" in explicit,
+        tune_command=tune_command,
+    )
+    path = run_exporter(baseline, explicit, check.validate_export)
 
-    client_arguments = reference.list_client_arguments()
-    # A client is assumed to raise its limit only if the caller has chosen that limit.
-    checked_arguments = {key: value for key, value in client_arguments.items() if key != "max_det" or key in explicit}
-
-    def check_export(path: Path) -> None:
-        is_reduced = arguments.quantize == 16 or export_format == STATIC_FORMAT or reference.device.type != "cpu"
-        tolerance = REDUCED_PRECISION if is_reduced else FULL_PRECISION
-        compare = partial(
-            export_check.compare_export, tolerance=tolerance, batch_size=batch_size, client_arguments=checked_arguments
-        )
-        with disable_analytics():
-            agreement = compare(path, reference, files=files)
-            source = f"split '{arguments.split}'" if data else "sample images"
-            if data and not agreement.box_count:
-                agreement = compare(path, reference, files=None)
-                source = f"sample images, as {source} has no box"
-        summary = _format_agreement(agreement, source)
-        if not agreement.is_sufficient:
-            hint = _explain_difference(reference.spec, tune_command)
-            if checked_arguments != client_arguments:
-                limit = client_arguments["max_det"]
-                hint += f" A client reports fewer boxes by default; pass max_det={limit} both here and to the client."
-            raise CheckError(f"the export differs from predict, so it was not saved. {summary}{hint}")
-        LOGGER.info(summary if data else f"{summary} data= checks it on your own images.")
-        if not agreement.box_count:
-            LOGGER.warning("No box was found, so no box was compared. Pass data= with images that have objects.")
-
-    path = run_exporter(reference, explicit, check_export)
-    if client_arguments:
+    if client_arguments := baseline.list_client_arguments():
         values = {key: str(value).replace(" ", "") for key, value in client_arguments.items()}
         command = format_command("yolo predict", model=path, **values)
         LOGGER.warning(f"A client needs these arguments to report all of the recipe's boxes: {command}")
     if export_format == "onnx" and not is_static:
         LOGGER.info("OpenCV's dnn refuses this file, as it cannot run its loops. Export with static=True for OpenCV.")
-    _log_caveats(recipe, reference.spec, tune_command)
+    _log_caveats(recipe, baseline.spec, tune_command)
     return path
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ExportCheck:
+    """The comparison of an export with `baseline`, on the `files` of a split or else on sample images."""
+
+    baseline: BaselinePredictor
+    files: list[str] | None
+    split: str
+    tolerance: Tolerance
+    batch_size: int
+    has_explicit_max_det: bool
+    tune_command: str
+
+    def validate_export(self, path: Path) -> None:
+        """Raise `CheckError` if the export at `path` differs from predict."""
+        client_arguments = self.baseline.list_client_arguments()
+        # A client is assumed to raise its limit only if the caller has chosen that limit.
+        omitted_limit = None if self.has_explicit_max_det else client_arguments.pop("max_det", None)
+        agreement, image_description = self._compare(path, client_arguments)
+        summary = _format_agreement(agreement, image_description)
+        if not agreement.is_sufficient:
+            hint = _explain_difference(self.baseline.spec, self.tune_command)
+            if omitted_limit:
+                hint += (
+                    f" A client reports fewer boxes by default; pass max_det={omitted_limit} both here and to the "
+                    "client."
+                )
+            raise CheckError(f"the export differs from predict, so it was not saved. {summary}{hint}")
+        LOGGER.info(summary if self.files else f"{summary} data= checks it on your own images.")
+        if not agreement.box_count:
+            LOGGER.warning("No box was found, so no box was compared. Pass data= with images that have objects.")
+
+    def _compare(self, path: Path, client_arguments: Mapping[str, Any]) -> tuple[Agreement, str]:
+        """Return the agreement, and a description of the images that it was measured on."""
+        compare = partial(
+            export_check.compare_export,
+            path,
+            self.baseline,
+            tolerance=self.tolerance,
+            batch_size=self.batch_size,
+            client_arguments=client_arguments,
+        )
+        with disable_analytics():
+            agreement = compare(files=self.files)
+            if self.files is None:
+                return agreement, "sample images"
+            if agreement.box_count:
+                return agreement, f"split '{self.split}'"
+            return compare(files=None), f"sample images, as split '{self.split}' has no box"
 
 
 def _validate_arguments(arguments: Any, export_format: str, is_static: object) -> None:
@@ -108,9 +143,10 @@ def _validate_arguments(arguments: Any, export_format: str, is_static: object) -
         raise PostoptError(f"opset={arguments.opset} does not support a recipe; use {MIN_OPSET} or later")
 
 
-def _format_agreement(agreement: Agreement, source: str) -> str:
+def _format_agreement(agreement: Agreement, image_description: str) -> str:
     return (
-        f"Agreement with predict on {source}: {agreement.equal_image_count} of {agreement.image_count} images, "
+        f"Agreement with predict on {image_description}: "
+        f"{agreement.equal_image_count} of {agreement.image_count} images, "
         f"{agreement.equal_box_count} of {agreement.box_count} boxes."
     )
 
@@ -130,10 +166,12 @@ def _log_caveats(recipe: Recipe, spec: GraphSpec, tune_command: str) -> None:
         LOGGER.info(
             f"Scores under {DEFAULT_CONF} are raised just above it, so that a client's usual filter keeps them."
         )
-    config, has_fixed_shape = recipe.input_config, spec.pads_input or not spec.is_dynamic
+    config = recipe.input_config
+    has_fixed_shape = spec.pads_input or not spec.is_dynamic
     if recipe.is_tuned and config.rect and config.export_imgsz is None and has_fixed_shape:
         consequence = ", which voids its guarantee" if recipe.origin and recipe.origin.has_guarantee else ""
-        (LOGGER.warning if consequence else LOGGER.info)(
+        log = LOGGER.warning if consequence else LOGGER.info
+        log(
             "The recipe was not tuned on one input shape, and this export pads every image to the same "
             f"one{consequence}. To measure its gain on that shape:\n  {tune_command}"
         )

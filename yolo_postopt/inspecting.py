@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
+from yolo_postopt.evaluation.protocols.tasks import BoxProtocol
 from yolo_postopt.evaluation.tracing import Trace
 from yolo_postopt.inference.decoding import decode_outputs
 from yolo_postopt.inference.plan import Mode, Plan, compile_recipe
@@ -25,56 +27,67 @@ from yolo_postopt.utils.logging import LOGGER
 from yolo_postopt.utils.options import accept_options
 
 with require_ultralytics():
-    from yolo_postopt.integrations.ultralytics.compatibility import get_box_protocol
     from yolo_postopt.integrations.ultralytics.data import images
     from yolo_postopt.integrations.ultralytics.model import loading, origin
+    from yolo_postopt.integrations.ultralytics.model.adapter import ModelAdapter
     from yolo_postopt.integrations.ultralytics.model.runner import MultiViewRunner
+    from yolo_postopt.integrations.ultralytics.probes.features import require_feature
+    from yolo_postopt.integrations.ultralytics.upstream import get_box_protocol
 
 
+@dataclass(frozen=True, kw_only=True)
 class _Inspector:
     """A model with a recipe, which traces one image at a time."""
 
-    def __init__(self, options: InspectOptions) -> None:
-        loaded_recipe, arguments = origin.load_recipe(options.postprocess), options.get_ultralytics_arguments()
+    adapter: ModelAdapter
+    runner: MultiViewRunner
+    plan: Plan
+    names: tuple[str, ...]
+    protocol: BoxProtocol
+
+    @classmethod
+    def load(cls, options: InspectOptions) -> Self:
+        loaded_recipe = origin.load_recipe(options.postprocess)
+        arguments = options.get_ultralytics_arguments()
         model = loading.load_model(options.model, options.task)
-        self._adapter, recipe = loading.load_adapter_for_recipe(
-            model, loaded_recipe.replace_conf(options.conf), arguments
-        )
-        spec = self._adapter.create_model_spec(recipe)
-        self._names = spec.names or ()
+        require_feature("predict", model.task)
+        adapter, recipe = loading.load_adapter_for_recipe(model, loaded_recipe.replace_conf(options.conf), arguments)
+        spec = adapter.create_model_spec(recipe)
+        names = spec.names or ()
         rules = CountingRules.from_recipes([loaded_recipe], options.match_iou, options.classes)
-        classes = None if rules.classes is None else tuple(ClassMap(self._names).resolve_selection(rules.classes))
-        self._plan = compile_recipe(recipe, spec, Mode.INSPECT, classes=classes, max_det=options.max_det)
-        self._protocol = replace(get_box_protocol(self._adapter.output_spec.task), match_iou=rules.match_iou)
-        self._runner = MultiViewRunner(self._adapter, recipe.resolve_views())
+        classes = None if rules.classes is None else tuple(ClassMap(names).resolve_selection(rules.classes))
+        plan = compile_recipe(recipe, spec, Mode.INSPECT, classes=classes, max_det=options.max_det)
+        protocol = replace(get_box_protocol(adapter.output_spec.task), match_iou=rules.match_iou)
+        runner = MultiViewRunner.from_views(adapter, recipe.resolve_views())
         origin.warn_about_other_weights(loaded_recipe, model, model.model_name)
+        return cls(adapter=adapter, runner=runner, plan=plan, names=names, protocol=protocol)
 
     def inspect_image(self, file: Path, label_file: Path | None, output_path: Path) -> list[dict[str, str]] | None:
-        """Save the picture of the stages, and return the rows of `misses.csv`; None if `file` is no image."""
-        if (image := images.read_display_image(file)) is None:
+        """Save the image of the stages, and return the rows of `misses.csv`; None if `file` is no image."""
+        image = images.read_display_image(file)
+        if image is None:
             return None
-        pixels = image if self._adapter.channels == 3 else images.read_model_input(file, self._adapter.channels)
-        candidate_filter, names = self._plan.candidate_filter, self._names
-        candidates = decode_outputs(self._runner.run([pixels], candidate_filter.min_score), candidate_filter)
-        trace, rows = Trace(self._plan, candidates, names, self._protocol), []
-        panels = _create_panels(trace, self._plan)
+        pixels = image if self.adapter.channels == 3 else images.read_model_input(file, self.adapter.channels)
+        candidate_filter = self.plan.candidate_filter
+        candidates = decode_outputs(self.runner.run([pixels], candidate_filter.min_score), candidate_filter)
+        trace = Trace(self.plan, candidates, self.names, self.protocol)
+        panels = _create_panels(trace, self.plan)
         summary = f"{file.name}: " + ", ".join(f"{stage.name} {len(stage.detections)}" for stage in trace.stages)
+        rows = []
         if label_file:
-            ground_truth = read_label_file(
-                label_file, candidates.image_sizes[0], self._adapter.output_spec.task, len(names)
-            )
-            if self._plan.classes is not None:
-                ground_truth = ground_truth.filter(np.isin(ground_truth.classes, self._plan.classes))
+            task = self.adapter.output_spec.task
+            ground_truth = read_label_file(label_file, candidates.image_sizes[0], task, len(self.names))
+            if self.plan.classes is not None:
+                ground_truth = ground_truth.filter(np.isin(ground_truth.classes, self.plan.classes))
             errors, false_negatives = trace.analyze_errors(ground_truth)
             overlays = create_error_overlays(errors, 0)
             panels[-1] = replace(panels[-1], note=format_role_counts(overlays), overlays=overlays)
-            rows = [create_misses_row(file.name, false_negative, names) for false_negative in false_negatives]
+            rows = [create_misses_row(file.name, false_negative, self.names) for false_negative in false_negatives]
             summary += f" ({panels[-1].note})"
         with name_path_in_errors(output_path):
-            draw_panels(image, panels, names).save(output_path, quality=90, subsampling=0)
-        LOGGER.info(
-            summary + "".join(f"\n  missed {row['class']} at {row['label']}: {row['explanation']}" for row in rows)
-        )
+            draw_panels(image, panels, self.names).save(output_path, quality=90, subsampling=0)
+        miss_lines = [f"  missed {row['class']} at {row['label']}: {row['explanation']}" for row in rows]
+        LOGGER.info("\n".join([summary, *miss_lines]))
         return rows
 
 
@@ -88,13 +101,16 @@ def inspect(options: InspectOptions) -> Path:
     Raises:
         PostoptError: If an option, the recipe or a label file is invalid.
     """
-    files, rows = images.list_images(Path(options.source).expanduser()), []
-    label_files, inspector = _find_label_files(files, options.labels), _Inspector(options)
+    files = images.list_images(Path(options.source).expanduser())
+    label_files = _find_label_files(files, options.labels)
+    inspector = _Inspector.load(options)
+    rows = []
     stem_counts = Counter(file.stem for file in files)
     with create_output_directory(options.project, options.name or "inspect", options.exist_ok) as directory:
         for file, label_file in zip(files, label_files, strict=True):
             stem = file.stem if stem_counts[file.stem] == 1 else file.name
-            if (image_rows := inspector.inspect_image(file, label_file, directory / f"{stem}-steps.jpg")) is not None:
+            image_rows = inspector.inspect_image(file, label_file, directory / f"{stem}-steps.jpg")
+            if image_rows is not None:
                 rows += image_rows
             elif len(files) == 1:
                 raise PostoptError(f"'{file}' cannot be read as an image")
@@ -111,9 +127,10 @@ def inspect(options: InspectOptions) -> Path:
 
 
 def _find_label_files(files: Sequence[Path], labels: PathLike | None) -> list[Path | None]:
+    location = Path(labels or "").expanduser()
     if labels is None:
         paths = images.list_label_paths(files)
-    elif (location := Path(labels).expanduser()).is_dir():
+    elif location.is_dir():
         paths = [location / f"{file.stem}.txt" for file in files]
     elif location.is_file() and len(files) == 1:
         paths = [location]

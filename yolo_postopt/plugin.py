@@ -1,10 +1,10 @@
 """What `postprocess=` does in Ultralytics' `val`, `predict`, `track`, `train` and `export`."""
 
-import functools
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
-from yolo_postopt.inference.deployment import Recipe
+from yolo_postopt.inference.deployment import Recipe, RecipeSource
 from yolo_postopt.integrations.ultralytics.settings import is_mlflow_enabled
 from yolo_postopt.integrations.ultralytics.versions import require_ultralytics
 from yolo_postopt.recipe.views import InputConfig
@@ -12,21 +12,19 @@ from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.logging import LOGGER
 
 with require_ultralytics():
+    from yolo_postopt.integrations.ultralytics import upstream
     from yolo_postopt.integrations.ultralytics.arguments import is_ultralytics_argument, resolve_arguments
+    from yolo_postopt.integrations.ultralytics.model.adapter import validate_task
+    from yolo_postopt.integrations.ultralytics.model.loading import Role, get_default_class
     from yolo_postopt.integrations.ultralytics.model.origin import drop_origin, load_recipe
     from yolo_postopt.integrations.ultralytics.modes import calls, training
-    from yolo_postopt.integrations.ultralytics.modes.factories import (
-        create_recipe_class,
-        get_default_class,
-        predictor,
-        validator,
-    )
-    from yolo_postopt.integrations.ultralytics.plugin import command_line, patching
-
-__all__ = ["list_study_keywords", "predictor", "register", "tune_callback", "validator"]
+    from yolo_postopt.integrations.ultralytics.modes.classes import create_recipe_class
+    from yolo_postopt.integrations.ultralytics.plugin import command_line, patching, routing
+    from yolo_postopt.integrations.ultralytics.probes.features import require_feature
 
 _SELECTED_BY_STUDY = ("iou", "agnostic_nms", "augment")
 _Method = Callable[..., Any]
+_Callbacks = list[tuple[str, Callable[[Any], None]]]  # pairs of an event and its callback
 
 
 def register() -> None:
@@ -37,6 +35,45 @@ def register() -> None:
     patching.patch_methods(
         {"val": _run_val, "predict": _run_predict, "track": _run_predict, "train": _run_train, "export": _run_export}
     )
+
+
+def validator(recipe: RecipeSource, task: str = "detect") -> type:
+    """Create a validator that post-processes with a recipe, without `register`.
+
+    Args:
+        recipe: A preset's name, a recipe file or a `Recipe`.
+        task: The model's task: `detect`, `segment`, `pose` or `obb`.
+
+    Returns:
+        The class to pass as `model.val(validator=...)`.
+
+    Raises:
+        PostoptError: If the recipe or the task is invalid.
+    """
+    return _create_task_class(recipe, task, "validator")
+
+
+def predictor(recipe: RecipeSource, task: str = "detect") -> type:
+    """Create a predictor that post-processes with a recipe, without `register`.
+
+    Args:
+        recipe: A preset's name, a recipe file or a `Recipe`.
+        task: The model's task: `detect`, `segment`, `pose` or `obb`.
+
+    Returns:
+        The class to pass as `model.predict(predictor=...)`.
+
+    Raises:
+        PostoptError: If the recipe or the task is invalid.
+    """
+    return _create_task_class(recipe, task, "predictor")
+
+
+def _create_task_class(recipe: RecipeSource, task: str, role: Role) -> type:
+    validate_task(task)
+    recipe_class = routing.load_recipe_class(upstream.get_task_class(task, role), load_recipe(recipe), role)
+    require_feature("val" if role == "validator" else "predict", task)
+    return recipe_class
 
 
 def tune_callback(**options: Any) -> Callable[[Any], None]:
@@ -56,7 +93,7 @@ def tune_callback(**options: Any) -> Callable[[Any], None]:
 
     StudyOptions.parse(options).get_ultralytics_arguments()
     disable_telemetry()
-    return functools.partial(_tune_after_training, options)  # picklable, for training on several GPUs
+    return partial(_tune_after_training, options)  # picklable, for training on several GPUs
 
 
 def _tune_after_training(options: Mapping[str, Any], trainer: Any) -> None:
@@ -65,7 +102,8 @@ def _tune_after_training(options: Mapping[str, Any], trainer: Any) -> None:
     try:
         from yolo_postopt.tuning import tune
 
-        command_line.set_exit_status(tune(**training.get_study_arguments(trainer) | dict(options)).exit_status)
+        study = tune(**training.get_study_arguments(trainer) | dict(options))
+        command_line.set_exit_status(study.exit_status)
     except Exception as error:
         LOGGER.warning(f"yolo-postopt: the study failed, and the training is not affected: {error}")
 
@@ -100,18 +138,19 @@ def _run_predict(model: Any, method: _Method, postprocess: Any, kwargs: dict[str
         raise PostoptError("postprocess= cannot be used with visual_prompts=; set the classes first, then predict")
     base = kwargs.get("predictor") or get_default_class(model, "predictor")
     predictor_class = create_recipe_class(base, load_recipe(postprocess), "predictor")
-    predictor_class.adopt_trackers(model.predictor)
-    with calls.declare_arguments(_get_explicit_arguments(model, kwargs, is_val=False)):
-        kwargs.pop(calls.STRICT_THRESHOLDS, None)
-        return method(model, **kwargs | {"predictor": predictor_class})
+    explicit = _get_explicit_arguments(model, kwargs, is_val=False)
+    kwargs.pop(calls.STRICT_THRESHOLDS, None)
+    return method(model, **kwargs | {"predictor": predictor_class, routing.EXPLICIT_ARGUMENTS: explicit})
 
 
 def _run_export(model: Any, method: _Method, postprocess: Any, kwargs: dict[str, Any]) -> str:
-    from yolo_postopt.exporting import export_model
-
     if patching.is_study_request(postprocess):
         raise PostoptError("postprocess=tune works with val and train; run tune with format=, and export its recipe")
-    return export_model(model, load_recipe(postprocess), _get_explicit_arguments(model, kwargs, is_val=False))
+    recipe = load_recipe(postprocess)
+    require_feature("export", model.task)
+    from yolo_postopt.exporting import export_model
+
+    return export_model(model, recipe, _get_explicit_arguments(model, kwargs, is_val=False))
 
 
 def _tune_before_val(model: Any, kwargs: dict[str, Any], options: dict[str, Any]) -> Any:
@@ -120,11 +159,13 @@ def _tune_before_val(model: Any, kwargs: dict[str, Any], options: dict[str, Any]
     from yolo_postopt.tuning import tune
 
     explicit = _get_explicit_arguments(model, kwargs, is_val=True)
-    for name in filter(explicit.get, _SELECTED_BY_STUDY):
-        raise PostoptError(f"{name}= cannot be used with postprocess=tune, which chooses the post-processing")
+    for name in _SELECTED_BY_STUDY:
+        if explicit.get(name):
+            raise PostoptError(f"{name}= cannot be used with postprocess=tune, which chooses the post-processing")
     if explicit.get("rect") is False:
         raise PostoptError("rect=False cannot be used with postprocess=tune; format=onnx tunes on a fixed input shape")
     resolve_arguments(Recipe(steps=(), input=InputConfig()), explicit, "val")  # rejects now what val would later
+
     inherited_names = (*StudyOptions.list_forwarded(), "split", "seed", "plots", "format")
     options = options | {name: explicit[name] for name in inherited_names if name in explicit}
     if explicit.keys() & {"project", "name", "save_dir"}:
@@ -138,59 +179,84 @@ def _tune_before_val(model: Any, kwargs: dict[str, Any], options: dict[str, Any]
     return study
 
 
+def _pop_mlflow_option(kwargs: dict[str, Any]) -> bool | None:
+    if "mlflow" not in kwargs:
+        return None
+    from yolo_postopt.options import LoggingOptions
+
+    return LoggingOptions.parse({"mlflow": kwargs.pop("mlflow")}).mlflow
+
+
 def _run_val(model: Any, method: _Method, postprocess: Any, kwargs: dict[str, Any]) -> Any:
-    base, options, study = kwargs.get("validator") or get_default_class(model, "validator"), {}, None
+    base = kwargs.get("validator") or get_default_class(model, "validator")
+    study = None
     if patching.is_study_request(postprocess):
         options = _pop_study_options(kwargs)
         study = _tune_before_val(model, kwargs, options)
-    elif "mlflow" in kwargs:
-        from yolo_postopt.options import LoggingOptions
+        mlflow_option = options.get("mlflow")
+        recipe = study.recipe
+        recipe_name = "tune"
+    else:
+        mlflow_option = _pop_mlflow_option(kwargs)
+        recipe = load_recipe(postprocess)
+        recipe_name = "recipe" if isinstance(postprocess, Recipe) else str(postprocess)
 
-        options = vars(LoggingOptions.parse({"mlflow": kwargs.pop("mlflow")}))
-    recipe, explicit = (
-        study.recipe if study else load_recipe(postprocess),
-        _get_explicit_arguments(model, kwargs, is_val=True),
-    )
-    with calls.declare_arguments(explicit):
-        metrics = method(model, **kwargs | {"validator": create_recipe_class(base, recipe, "validator")})
+    explicit = _get_explicit_arguments(model, kwargs, is_val=True)
+    validator_class = create_recipe_class(base, recipe, "validator")
+    metrics = method(model, **kwargs | {"validator": validator_class, routing.EXPLICIT_ARGUMENTS: explicit})
     if study:
         metrics.study = study
-    if is_mlflow_enabled(options.get("mlflow")) and training.is_main_process():
+    if is_mlflow_enabled(mlflow_option) and training.is_main_process():
         from yolo_postopt.integrations.mlflow.runs import log_validation
 
-        name = "tune" if study else "recipe" if isinstance(postprocess, Recipe) else str(postprocess)
-        log_validation(recipe, {"model": model.model_name, "postprocess": name, **explicit}, metrics)
+        log_validation(recipe, {"model": model.model_name, "postprocess": recipe_name, **explicit}, metrics)
     return metrics
+
+
+def _prepare_training_study(
+    kwargs: dict[str, Any], previous_state: Mapping[str, Any]
+) -> tuple[dict[str, Any], _Callbacks]:
+    """Return the state for the checkpoints and the callbacks of a training with `postprocess=tune`."""
+    options = {key: value for key, value in previous_state.items() if key != "postprocess"}
+    options |= _pop_study_options(kwargs)
+    if export_format := command_line.drop_implicit_arguments(kwargs).get("format"):
+        options["format"] = export_format
+    training.validate_resumable(options)
+    callbacks: _Callbacks = [
+        ("on_train_end", tune_callback(**options)),
+        ("on_pretrain_routine_end", partial(_validate_study_classes, options)),
+    ]
+    return {"postprocess": "tune", **options}, callbacks
+
+
+def _prepare_training_recipe(kwargs: dict[str, Any], postprocess: Any) -> tuple[dict[str, Any], _Callbacks]:
+    """Return the state for the checkpoints and the callbacks of a training that validates with a recipe."""
+    recipe = drop_origin(Recipe.load(postprocess))
+    arguments = command_line.drop_implicit_arguments(kwargs)
+    callbacks: _Callbacks = [
+        ("on_pretrain_routine_end", partial(training.replace_validator, recipe, arguments)),
+        ("on_val_start", training.require_recipe_validator),
+    ]
+    return {"postprocess": recipe}, callbacks
 
 
 def _run_train(model: Any, method: _Method, postprocess: Any, kwargs: dict[str, Any]) -> Any:
     from yolo_postopt.integrations.mlflow.store import disable_telemetry, hide_run_links
 
     previous_state = training.read_state(model, kwargs.get("resume"))
-    postprocess = previous_state.get("postprocess") if postprocess is None else postprocess
+    if postprocess is None:
+        postprocess = previous_state.get("postprocess")
     if postprocess is None:
         return method(model, **kwargs)
-    get_default_class(model, "validator")
+    get_default_class(model, "validator")  # rejects a model that cannot take a recipe
+    require_feature("train", model.task)
     disable_telemetry()
-    callbacks: list[tuple[str, Callable[[Any], None]]]
     if patching.is_study_request(postprocess):
-        options = {key: value for key, value in previous_state.items() if key != "postprocess"} | _pop_study_options(
-            kwargs
-        )
-        if export_format := command_line.drop_implicit_arguments(kwargs).get("format"):
-            options["format"] = export_format
-        training.validate_resumable(options)
-        state, callbacks = {"postprocess": "tune", **options}, [("on_train_end", tune_callback(**options))]
-        callbacks.append(("on_pretrain_routine_end", functools.partial(_validate_study_classes, options)))
+        require_feature("tune", model.task)
+        state, callbacks = _prepare_training_study(kwargs, previous_state)
     else:
-        state, arguments = (
-            {"postprocess": drop_origin(Recipe.load(postprocess))},
-            command_line.drop_implicit_arguments(kwargs),
-        )
-        callbacks = [
-            ("on_pretrain_routine_end", functools.partial(training.replace_validator, state["postprocess"], arguments))
-        ]
-    callbacks.append(("on_pretrain_routine_end", functools.partial(training.record_state, state, previous_state)))
+        state, callbacks = _prepare_training_recipe(kwargs, postprocess)
+    callbacks.append(("on_pretrain_routine_end", partial(training.record_state, state, previous_state)))
     for event, callback in callbacks:
         model.callbacks[event].insert(0, callback)  # before Ultralytics' own, which closes the training's MLflow run
     try:

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from helpers.agreement import QUIET, assert_same_results, list_images
+from helpers.releases import IS_LEGACY
 from helpers.servers import find_free_port, run_process
 from helpers.task_models import write_model_and_data
 from ultralytics import YOLO, solutions
@@ -24,8 +25,7 @@ from yolo_postopt.inference.plan import Mode, compile_recipe
 from yolo_postopt.inference.postprocessor import run_plan
 from yolo_postopt.integrations.ultralytics import arguments as argument_rules
 from yolo_postopt.integrations.ultralytics.checkpoints import STATE_ATTRIBUTE, may_resume_with_recipe
-from yolo_postopt.integrations.ultralytics.compatibility import IS_LEGACY
-from yolo_postopt.integrations.ultralytics.modes.factories import create_recipe_class
+from yolo_postopt.integrations.ultralytics.modes.classes import create_recipe_class
 from yolo_postopt.ops.validation import validate_detections
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.model_spec import ModelSpec
@@ -312,7 +312,7 @@ def test_conf_voids_guarantee_in_predict(weights, video, log_lines, tuned):
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("argv", "message"),
     [
         ("tune quantize=8", "runs at quantize=32"),
         ("tune half=True", "16 bits on a GPU only"),
@@ -323,8 +323,8 @@ def test_conf_voids_guarantee_in_predict(weights, video, log_lines, tuned):
         ("val postprocess=auto imgsz=0", "two for height and width"),
     ],
 )
-def test_precision_or_size_that_cannot_run_is_rejected(weights, data, run_cli, words, message):
-    exit_status, error = run_cli(*words.split(), f"model={weights}", f"data={data}", "device=cpu")
+def test_precision_or_size_that_cannot_run_is_rejected(weights, data, run_cli, argv, message):
+    exit_status, error = run_cli(*argv.split(), f"model={weights}", f"data={data}", "device=cpu")
     assert (exit_status, message in error) == (2, True), error
 
 
@@ -339,8 +339,8 @@ def test_recipe_precision_is_the_default_of_a_call(weights, data, run_cli, tuned
         predictors.add(model.predictor)
     assert len(predictors) == 1
     recipe.save("recipe.yaml")
-    words = f"model={weights}", f"data={data}", "postprocess=recipe.yaml", "mlflow=False", "plots=False"
-    assert run_cli("val", *words) == (0, "")
+    argv = f"model={weights}", f"data={data}", "postprocess=recipe.yaml", "mlflow=False", "plots=False"
+    assert run_cli("val", *argv) == (0, "")
 
 
 def test_recipe_max_det_applies_to_nms_free_head(tmp_path, registered):

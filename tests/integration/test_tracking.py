@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from helpers.agreement import assert_same_results, list_images
+from helpers.releases import IS_LEGACY
 from ultralytics import YOLO
 from ultralytics.engine.results import Boxes
 from ultralytics.trackers.track import TRACKER_MAP
@@ -11,7 +12,6 @@ from ultralytics.utils.checks import check_yaml
 
 import yolo_postopt
 from yolo_postopt import PostoptError
-from yolo_postopt.integrations.ultralytics.compatibility import IS_LEGACY
 from yolo_postopt.integrations.ultralytics.modes.trackers import TrackerScoreScale
 
 TRACKER_FILES = sorted({DEFAULT_CFG.tracker, "bytetrack.yaml", "tracktrack.yaml"})
@@ -21,7 +21,7 @@ TRACKER_FILES = sorted({DEFAULT_CFG.tracker, "bytetrack.yaml", "tracktrack.yaml"
 def test_track_that_changes_class_reports_the_score_of_its_box(name):
     config = IterableSimpleNamespace(**YAML.load(check_yaml(name)))
     tracker = TRACKER_MAP[config.tracker_type](args=config)
-    scale = TrackerScoreScale(np.array([0.8, 0.2], np.float32), config)
+    scale = TrackerScoreScale.from_config(np.array([0.8, 0.2], np.float32), config)
     image = np.random.default_rng(0).integers(0, 255, (200, 200, 3), np.uint8)
     with scale.wrap_trackers([tracker]):
         for score, class_id in [*[(0.95, 0)] * 5, (0.3, 1)]:

@@ -11,6 +11,7 @@ import pytest
 import torch
 from helpers import naive
 from helpers.agreement import QUIET, assert_same_results, compute_predict_map, list_images
+from helpers.releases import IS_LEGACY
 from ultralytics import YOLO
 from ultralytics.engine.model import Model
 from ultralytics.utils import YAML
@@ -20,8 +21,8 @@ from ultralytics.utils.ops import xywh2xyxy, xyxy2ltwh
 
 import yolo_postopt
 from yolo_postopt import PostoptError, Recipe
-from yolo_postopt.integrations.ultralytics.compatibility import IS_LEGACY
-from yolo_postopt.integrations.ultralytics.model.adapter import ModelAdapter, drop_low_confidence_anchors
+from yolo_postopt.integrations.ultralytics.model.adapter import ModelAdapter
+from yolo_postopt.integrations.ultralytics.model.raw_output import drop_low_confidence_anchors
 from yolo_postopt.integrations.ultralytics.model.runner import wrap_raw_output
 from yolo_postopt.recipe.presets import list_presets
 
@@ -287,7 +288,10 @@ def test_drop_low_confidence_anchors_keeps_every_candidate():
 
 def test_adapter_half_precision_boxes_match_ultralytics(weights, data):
     module = YOLO(weights).model.eval()
-    adapter, pixels = ModelAdapter(module, "detect", 192), cv2.resize(cv2.imread(list_images(data)[0]), (192, 192))
+    adapter, pixels = (
+        ModelAdapter.from_model(module, task="detect", imgsz=192),
+        cv2.resize(cv2.imread(list_images(data)[0]), (192, 192)),
+    )
     with torch.inference_mode():
         raw = module(adapter.to_tensor([pixels]))[0].half()
     actual = xywh2xyxy(wrap_raw_output(adapter, raw, [None], 0.25)[0].values[:4].T)

@@ -1,9 +1,9 @@
-"""How a recipe treats each of Ultralytics' arguments. One that is not listed here is rejected."""
+"""How a recipe treats each of Ultralytics' arguments. One that is not listed here may have its default only."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from ultralytics.cfg import DEFAULT_CFG_DICT, _handle_deprecation, get_cfg
+from ultralytics.cfg import DEFAULT_CFG_DICT, check_dict_alignment, get_cfg
 from ultralytics.utils.checks import check_imgsz
 
 from yolo_postopt.inference.deployment import Recipe
@@ -42,9 +42,10 @@ def is_ultralytics_argument(name: str) -> bool:
     return name in DEFAULT_CFG_DICT
 
 
-def drop_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the arguments whose values differ from Ultralytics' defaults."""
-    return {key: value for key, value in arguments.items() if value != DEFAULT_CFG_DICT.get(key)}
+def drop_defaults(arguments: Mapping[str, Any], other_defaults: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Return the arguments whose values differ from Ultralytics' defaults, which `other_defaults` override."""
+    defaults = DEFAULT_CFG_DICT | dict(other_defaults) if other_defaults else DEFAULT_CFG_DICT
+    return {key: value for key, value in arguments.items() if value != defaults.get(key)}
 
 
 def drop_none(arguments: Any) -> dict[str, Any]:
@@ -53,10 +54,19 @@ def drop_none(arguments: Any) -> dict[str, Any]:
 
 def rename_deprecated(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Return `arguments` with `half=` as `quantize=`, `end2end=` as `nms=` and so on."""
+    renamed = dict(arguments)
     try:
-        return dict(_handle_deprecation(dict(arguments)))
+        check_dict_alignment(DEFAULT_CFG_DICT, renamed, allowed_custom_keys=set(renamed))  # it renames in place
     except TypeError as error:
         raise PostoptError(str(error)) from None
+    return renamed
+
+
+def validate_task_argument(arguments: Any, runner_task: str, role: str) -> None:
+    """Raise `PostoptError` if the `arguments` of a validator or predictor name a task other than its own."""
+    task = dict(arguments or {}).get("task")
+    if task not in (None, runner_task):
+        raise PostoptError(f"this {role} is for task '{runner_task}'; pass task='{task}' for this model")
 
 
 def validate_values(arguments: Mapping[str, Any]) -> Any:
@@ -69,9 +79,11 @@ def validate_values(arguments: Mapping[str, Any]) -> Any:
 
 
 def _validate_imgsz(imgsz: Any) -> None:
+    if imgsz is None:
+        return
     sides = parse_list(imgsz) if isinstance(imgsz, str | list | tuple) else [imgsz]
     is_valid = len(sides) in (1, 2) and all(str(side).isdecimal() and int(side) > 0 for side in sides)
-    if imgsz is not None and not is_valid:
+    if not is_valid:
         raise PostoptError(f"imgsz must be one positive integer, or two for height and width, got {imgsz}")
 
 
@@ -88,9 +100,11 @@ def resolve_arguments(recipe: Recipe, explicit: Mapping[str, Any], mode: str) ->
     """
     _reject_unsupported(recipe, explicit, mode)
     _validate_imgsz(explicit.get("imgsz"))
-    config, arguments = override_input(recipe, explicit).input_config, dict[str, Any]()
-    if (size := config.imgsz) is not None:
-        arguments["imgsz"] = size[0] if size[0] == size[1] else list(size)  # validators warn about any list
+    config = override_input(recipe, explicit).input_config
+    arguments: dict[str, Any] = {}
+    if config.imgsz is not None:
+        height, width = config.imgsz
+        arguments["imgsz"] = height if height == width else [height, width]  # validators warn about any list
     if config.quantize and "quantize" not in explicit:
         arguments["quantize"] = config.quantize
     if config.nms_free:
@@ -103,10 +117,13 @@ def resolve_arguments(recipe: Recipe, explicit: Mapping[str, Any], mode: str) ->
 def override_input(recipe: Recipe, explicit: Mapping[str, Any]) -> Recipe:
     """Return `recipe` with `imgsz=` and `rect=False`, which pads every image as for the recipe's export."""
     config = recipe.input_config
-    imgsz, rect = config.imgsz, config.rect and not (recipe.has_fixed_input and explicit.get("rect") is False)
+    imgsz = config.imgsz
+    disables_rect = recipe.has_fixed_input and explicit.get("rect") is False
+    rect = config.rect and not disables_rect
     if imgsz is not None and "imgsz" in explicit:
         height, width = check_imgsz(explicit["imgsz"], stride=config.stride, min_dim=2)
-        if (imgsz := (height, width)) not in (config.imgsz, config.export_imgsz):
+        imgsz = height, width
+        if imgsz not in (config.imgsz, config.export_imgsz):
             required = "x".join(map(str, dict.fromkeys(config.imgsz or ())))
             raise PostoptError(f"imgsz={explicit['imgsz']} cannot be used: the recipe requires imgsz={required}")
     elif not rect:
@@ -122,22 +139,38 @@ def _reject_unsupported(recipe: Recipe, explicit: Mapping[str, Any], mode: str) 
             raise PostoptError(f"{key}= is newer than this release of yolo-postopt, and cannot be used with a recipe")
     if explicit.get("tile"):
         raise PostoptError(f"tile={explicit['tile']} cannot be used with a recipe; give the recipe a view with 'tile'")
-    is_fixed = recipe.has_fixed_input
-    conflicts = {"embed": True, "augment": is_fixed, "compile": is_fixed, "visualize": is_fixed and mode != "val"}
-    for name in (name for name, is_conflict in conflicts.items() if is_conflict and explicit.get(name)):
-        raise PostoptError(
-            f"{name}={explicit[name]} cannot be used with this recipe, which runs its own forward passes"
-        )
+    conflicting_names = ["embed"]
+    if recipe.has_fixed_input:
+        conflicting_names += ["augment", "compile"] if mode == "val" else ["augment", "compile", "visualize"]
+    for name in conflicting_names:
+        if explicit.get(name):
+            raise PostoptError(
+                f"{name}={explicit[name]} cannot be used with this recipe, which runs its own forward passes"
+            )
+
+
+def accepts_agnostic_nms(recipe: Recipe) -> bool:
+    """Return whether `agnostic_nms=` can adjust `recipe`."""
+    return _merges_classes_if_agnostic(recipe) or (len(recipe.steps) == 1 and not recipe.is_tuned)
+
+
+def _merges_classes_if_agnostic(recipe: Recipe) -> bool:
+    """Return whether an untuned recipe has a step that would then treat all candidates as one class, as in `auto`."""
+    return not recipe.is_tuned and any(
+        step.reads_candidates and step.has_parameter("agnostic") for step in recipe.steps
+    )
 
 
 def override_steps(recipe: Recipe, explicit: Mapping[str, Any], *, is_agnostic: bool, is_nms_free: bool) -> Recipe:
     """Return a one-step recipe with `iou=` and `agnostic_nms=` applied. `is_agnostic` is what Ultralytics would use."""
-    original = step = recipe.steps[0] if len(recipe.steps) == 1 and not recipe.is_tuned else None
+    has_adjustable_step = len(recipe.steps) == 1 and not recipe.is_tuned
+    original = recipe.steps[0] if has_adjustable_step else None
+    step = original
     if "iou" in explicit:
         if step is None or not step.has_parameter("iou"):
             raise PostoptError("iou= adjusts a preset of one step only; set iou in the recipe's own steps")
         step = step.override_iou(explicit["iou"], is_nms_free)
-    if is_agnostic and not recipe.is_tuned and recipe.has_pretrained_step:
+    if is_agnostic and _merges_classes_if_agnostic(recipe):
         return apply_single_cls(recipe)
     if is_agnostic and step is not None and step.has_parameter("agnostic"):
         step = step.replace(agnostic=True)

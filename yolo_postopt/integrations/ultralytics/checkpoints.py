@@ -9,15 +9,16 @@ STATE_ATTRIBUTE = "yolo_postopt_state"
 
 def may_resume_with_recipe(arguments: Mapping[str, str]) -> bool:
     """Return whether the `key=value` arguments of `yolo`, or its `cfg=` file, may resume such a checkpoint."""
-    if (config_path := Path(arguments.get("cfg", "")).expanduser()).is_file():
+    config_path = Path(arguments.get("cfg", "")).expanduser()
+    if config_path.is_file():
         from ultralytics.utils import YAML
 
         arguments = YAML.load(config_path) | dict(arguments)
     if str(arguments.get("resume")).lower() in ("none", "false"):
         return False
-    sources = [str(arguments.get(key)) for key in ("model", "resume")]
-    is_remote = any("://" in source for source in sources)  # it cannot be searched before it is downloaded
-    return is_remote or _has_training_state(Path(source).expanduser() for source in sources)
+    locations = [str(arguments.get(key)) for key in ("model", "resume")]
+    is_remote = any("://" in location for location in locations)  # it cannot be searched before it is downloaded
+    return is_remote or _has_training_state(Path(location).expanduser() for location in locations)
 
 
 def _has_training_state(paths: Iterable[Path]) -> bool:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 def _list_settings_files() -> list[Path]:
     """Return the locations that Ultralytics' `get_user_config_dir` tries, in its order."""
-    home, temporary_root = Path("~").expanduser(), Path(tempfile.gettempdir())
+    home = Path("~").expanduser()
+    temporary_root = Path(tempfile.gettempdir())
     platform_roots = {"win32": home / "AppData" / "Roaming", "darwin": home / "Library" / "Application Support"}
     root = os.environ.get("YOLO_CONFIG_DIR") or platform_roots.get(sys.platform)
     directories = [Path(root or os.environ.get("XDG_CONFIG_HOME") or home / ".config").expanduser() / "Ultralytics"]
@@ -19,11 +20,11 @@ def _list_settings_files() -> list[Path]:
 
 
 def is_mlflow_enabled(option: bool | None) -> bool:
-    """An explicit `mlflow=` takes precedence over Ultralytics' setting, whose default is true."""
+    """Return whether to log. The option `mlflow=` overrides Ultralytics' setting, whose default is true."""
     if option is not None:
         return option
     if utils := sys.modules.get("ultralytics.utils"):
-        return bool(utils.SETTINGS["mlflow"])
+        return bool(utils.SETTINGS.get("mlflow", True))
     path = next(filter(os.path.isfile, _list_settings_files()), None)
     try:
         return path is None or bool(json.loads(path.read_bytes()).get("mlflow", True))

@@ -1,4 +1,4 @@
-"""The releases of Ultralytics that are supported."""
+"""The installed release of Ultralytics, and the error for one that does not behave as this package requires."""
 
 import re
 from collections.abc import Iterator
@@ -6,36 +6,49 @@ from contextlib import contextmanager
 
 from yolo_postopt.utils.errors import PostoptError
 
-# Inclusive. Before the first range, val matched boxes differently. Between the two, its interfaces changed often.
-LEGACY_RANGE = (8, 4, 176), (8, 4, 190)
-MIN_CURRENT_VERSION = (8, 4, 255)
+MIN_VERSION = "8.4.176"  # before it, val matched boxes to labels in another way
+# The releases that have passed the contract tests. On any other, each feature is probed on its first use.
+TESTED_VERSIONS = ("8.4.176", "8.4.190", "8.4.255", "8.4.277", "8.4.279")
 
 
-def get_version() -> tuple[int, ...]:
+class IncompatibilityError(PostoptError):
+    """The installed Ultralytics does not behave as one feature of this package requires.
+
+    Attributes:
+        cause: What differs, as a clause about Ultralytics.
+    """
+
+    cause = ""
+
+
+def get_version() -> str:
     import ultralytics
 
-    return tuple(map(int, re.findall(r"\d+", ultralytics.__version__)[:3]))
+    return ultralytics.__version__
 
 
-def create_version_error(cause: str) -> PostoptError:
-    installed, first, last, current = (
-        ".".join(map(str, version)) for version in (get_version(), *LEGACY_RANGE, MIN_CURRENT_VERSION)
+def create_incompatibility_error(feature: str, cause: str) -> IncompatibilityError:
+    error = IncompatibilityError(
+        f"{feature} cannot be used with Ultralytics {get_version()}: {cause}. `yolo-postopt doctor` lists what works. "
+        f"Upgrade yolo-postopt, or run: pip install ultralytics=={TESTED_VERSIONS[-1]}"
     )
-    return PostoptError(
-        f"Ultralytics {installed} cannot be used: {cause}. Supported are {first} to {last}, and from {current} up to "
-        "the release that pip installs with yolo-postopt; a newer one needs a newer yolo-postopt."
-    )
+    error.cause = cause
+    return error
 
 
 @contextmanager
 def require_ultralytics() -> Iterator[None]:
-    """Wrap an import of this integration, so that an unsupported release raises `PostoptError`."""
-    version = get_version()
-    if version < MIN_CURRENT_VERSION and not LEGACY_RANGE[0] <= version <= LEGACY_RANGE[1]:
-        raise create_version_error("it is too old" if version < LEGACY_RANGE[0] else "it is not supported")
+    """Wrap an import of this integration, so that a release that it cannot import raises `PostoptError`."""
+    if _parse_version(get_version()) < _parse_version(MIN_VERSION):
+        raise create_incompatibility_error("yolo-postopt", f"it is older than {MIN_VERSION}")
     try:
         yield
     except ImportError as error:
-        if (error.name or "").startswith("ultralytics"):
-            raise create_version_error(str(error).split(" (")[0]) from None
-        raise
+        if not (error.name or "").startswith("ultralytics"):
+            raise
+        cause = str(error).split(" (")[0]
+        raise create_incompatibility_error("yolo-postopt", cause) from None
+
+
+def _parse_version(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]

@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from ultralytics.utils.metrics import mask_iou
 
 from yolo_postopt.evaluation.capture import Capture
 from yolo_postopt.evaluation.protocols.overlaps import MIN_MATCH_IOU, SparseOverlaps
 from yolo_postopt.evaluation.protocols.tasks import KeypointProtocol, MaskProtocol
 from yolo_postopt.inference.decoding import OUTPUT_FIELDS, ForwardOutput, decode_outputs
 from yolo_postopt.inference.plan import CandidateFilter
-from yolo_postopt.integrations.ultralytics.compatibility import IS_LEGACY, get_box_protocol, prepare_ground_truth
+from yolo_postopt.integrations.ultralytics import upstream
 from yolo_postopt.integrations.ultralytics.data.images import get_batch_transforms, read_originals
 from yolo_postopt.integrations.ultralytics.data.split import Split
 from yolo_postopt.integrations.ultralytics.model.masks import compute_masks
@@ -32,28 +31,31 @@ Targets = Sequence[dict[str, Any]]  # each image's ground truth, as Ultralytics'
 
 def capture_split(split: Split, views: Sequence[View], images: Sequence[int] | None = None) -> Iterator[Capture]:
     """Yield the capture of `images`, by default all, in batches."""
-    runner = MultiViewRunner(split.adapter, views)
+    runner = MultiViewRunner.from_views(split.adapter, views)
     return (_capture_batch(split, runner, batch) for batch in split.generate_batches(images))
 
 
 def read_ground_truth(split: Split) -> Detections:
     """Return the ground truth that `capture_split` gives, without running the network."""
-    batches = split.generate_batches(range(len(split.files)))
-    return Detections.concatenate(
-        [_convert_targets(prepare_ground_truth(split.validator, item), get_batch_transforms(item)) for item in batches]
-    )
+    ground_truth = []
+    for batch in split.generate_batches(range(len(split.files))):
+        targets = upstream.prepare_ground_truth(split.validator, batch)
+        ground_truth.append(_convert_targets(targets, get_batch_transforms(batch)))
+    return Detections.concatenate(ground_truth)
 
 
 def measure_forward_milliseconds(split: Split, views: Sequence[View]) -> dict[int, float]:
-    """Return by source the median time of its forward passes for one image."""
-    images, milliseconds = read_originals(split.files[:_TIMED_IMAGE_COUNT], split.dataset), {}
-    for source, view in enumerate(views):
-        runner, seconds = MultiViewRunner(split.adapter, [view]), []
+    """Return by view index the median time of the view's forward passes for one image."""
+    images = read_originals(split.files[:_TIMED_IMAGE_COUNT], split.dataset)
+    milliseconds = {}
+    for view_index, view in enumerate(views):
+        runner = MultiViewRunner.from_views(split.adapter, [view])
+        seconds = []
         for image in images:
             start = time.perf_counter()
             runner.run([image], DEFAULT_MIN_SCORE)
             seconds.append(time.perf_counter() - start)
-        milliseconds[source] = float(np.median(seconds) * 1000)
+        milliseconds[view_index] = float(np.median(seconds) * 1000)
     return milliseconds
 
 
@@ -65,17 +67,24 @@ def _capture_batch(split: Split, runner: MultiViewRunner, batch: dict[str, Any])
         if split.classes is not None:
             candidates = candidates.filter(np.isin(candidates.detections.classes, split.classes))
         candidates.detections.classes = np.zeros_like(candidates.detections.classes)
-    detections, transforms = candidates.detections, get_batch_transforms(batch)
-    targets, protocol = prepare_ground_truth(split.validator, batch), get_box_protocol(split.adapter.output_spec.task)
-    if split.adapter.output_spec.task == "segment":
+    detections = candidates.detections
+    transforms = get_batch_transforms(batch)
+    targets = upstream.prepare_ground_truth(split.validator, batch)
+    task = split.adapter.output_spec.task
+    protocol = upstream.get_box_protocol(task)
+    if task == "segment":
         protocol = MaskProtocol(_compute_mask_overlaps(detections, outputs, targets, transforms, split.validator))
         detections = detections.replace(protocol_row=detections.index)
-    elif split.adapter.output_spec.task == "pose":
+    elif task == "pose":
         protocol = KeypointProtocol(tuple(split.validator.sigma.tolist()))
     return Capture(
-        candidates.replace_detections(detections.drop(*OUTPUT_FIELDS)), _convert_targets(targets, transforms),
-        split.adapter.create_model_spec(), tuple(batch["im_file"]), protocol, split.ap_integration,
-    )  # fmt: skip
+        candidates=candidates.replace_detections(detections.drop(*OUTPUT_FIELDS)),
+        ground_truth=_convert_targets(targets, transforms),
+        model_spec=split.adapter.create_model_spec(),
+        files=tuple(batch["im_file"]),
+        protocol=protocol,
+        ap_integration=split.ap_integration,
+    )
 
 
 def _compute_mask_overlaps(
@@ -85,18 +94,19 @@ def _compute_mask_overlaps(
     transforms: Sequence[ImageTransform],
     validator: Any,
 ) -> SparseOverlaps:
+    """Return the pairs of a candidate and an object of its class whose masks overlap enough to match."""
+    compute_mask_ious = upstream.import_name("utils.metrics:mask_iou", "tune with a segment model")
     pairs = [(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.float32))]
     for image, (target, transform) in enumerate(zip(targets, transforms, strict=True)):
+        if not len(target["cls"]):
+            continue
         decode = partial(validator.process, shape=transform.input_shape)
-        stop = candidates.offsets[image + 1] if len(target["cls"]) else 0
+        stop = candidates.offsets[image + 1]
         for start in range(candidates.offsets[image], stop, _MASK_BATCH_SIZE):
             rows = np.arange(start, min(start + _MASK_BATCH_SIZE, stop))
-            masks = (
-                compute_masks(candidates.take(rows, np.array([0, len(rows)])), outputs, transform, decode)
-                .flatten(1)
-                .float()
-            )
-            ious = mask_iou(masks, target["masks"].flatten(1).to(masks)).cpu().numpy()
+            batch = candidates.take(rows, np.array([0, len(rows)]))
+            masks = compute_masks(batch, outputs, transform, decode).flatten(1).float()
+            ious = compute_mask_ious(masks, target["masks"].flatten(1).to(masks)).cpu().numpy()
             is_same_class = candidates.classes[rows, None] == target["cls"].numpy()
             indices, matched = ((ious >= MIN_MATCH_IOU) & is_same_class).nonzero()
             pairs.append((rows[indices], matched, ious[indices, matched]))
@@ -108,12 +118,13 @@ def _convert_targets(targets: Targets, transforms: Sequence[ImageTransform]) -> 
     """Return the ground truth in pixels of the original images."""
     images = []
     for target, transform in zip(targets, transforms, strict=True):
-        classes, boxes = target["cls"].numpy().astype(np.int64), transform.map_boxes_to_image(target["bboxes"].numpy())
+        classes = target["cls"].numpy().astype(np.int64)
+        boxes = transform.map_boxes_to_image(target["bboxes"].numpy())
         ground_truth = Detections(compute_offsets([len(classes)]), boxes=boxes, classes=classes)
         if "keypoints" in target:
             points = target["keypoints"].numpy()
             ground_truth.keypoints = np.dstack([transform.map_points_to_image(points[..., :2]), points[..., 2:]])
-            if not IS_LEGACY:
+            if upstream.ignores_objects_without_keypoints():
                 ground_truth.fields["is_ignored"] = ~points[..., 2].any(axis=1)
         images.append(ground_truth)
     return Detections.concatenate(images)

@@ -62,7 +62,7 @@ def read_model_input(file: PathLike, channel_count: int) -> np.ndarray:
 
 
 def try_read_model_input(file: PathLike, channel_count: int) -> np.ndarray | None:
-    """As `read_model_input`, but return None for a file that is no image with that many channels."""
+    """Return the array that predict reads, or None for a file that is no image with `channel_count` channels."""
     try:
         image = read_model_input(file, channel_count)
     except (OSError, ValueError, IndexError, cv2.error):
@@ -80,11 +80,6 @@ def get_batch_transforms(batch: dict[str, Any]) -> list[ImageTransform]:
     input_shape = tuple(batch["img"].shape[2:])
     transforms = []
     for (height, width), ((gain_y, gain_x), padding) in zip(batch["ori_shape"], batch["ratio_pad"], strict=True):
-        transform = _create_transform(
-            crop=(0, 0, width, height),
-            resized_size=(round(width * gain_x), round(height * gain_y)),
-            padding=tuple(padding),
-            input_shape=input_shape,
-        )
-        transforms.append(transform)
+        resized_size = round(width * gain_x), round(height * gain_y)
+        transforms.append(_create_transform((0, 0, width, height), resized_size, tuple(padding), input_shape))
     return transforms

@@ -16,15 +16,17 @@ from yolo_postopt.integrations.ultralytics.data.capturing import capture_split
 from yolo_postopt.integrations.ultralytics.data.split import Split
 from yolo_postopt.integrations.ultralytics.model.loading import load_adapter
 from yolo_postopt.recipe.views import View
-from yolo_postopt.sources.cache import get_shard_directory
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.logging import create_progress_bar
 
-_MIN_SHARD_SIZE, _MAX_SHARD_COUNT = 16, 400
+_MIN_SHARD_SIZE = 16
+_MAX_SHARD_COUNT = 400
 _worker_splits: dict[str, Split] = {}  # by job key; only the last one is kept
 
 
 class _Job(NamedTuple):
+    """What a worker needs to load the split. Jobs with the same `key` have the same split."""
+
     key: str
     model: Model
     data: dict[str, Any]
@@ -39,7 +41,9 @@ def _capture_shard(job: _Job, images: range) -> Capture:
         _worker_splits.clear()
         adapter = load_adapter(job.model, job.arguments, job.data.get("flip_idx"))
         adapter.reserve_detections(job.max_det)
-        _worker_splits[job.key] = Split(job.model, adapter, job.data, job.split_name, job.arguments)
+        _worker_splits[job.key] = Split.load(
+            model=job.model, adapter=adapter, data=job.data, name=job.split_name, arguments=job.arguments
+        )
     return Capture.concatenate(list(capture_split(_worker_splits[job.key], job.views, images)))
 
 
@@ -52,17 +56,32 @@ def select_worker_device(driver_device: torch.device, *, is_half: bool, has_gpu:
     return torch.device("cpu")
 
 
-def capture_on_cluster(address: str, split: Split, views: Sequence[View], directory: Path) -> Iterator[Capture]:
-    """Yield the shards of the capture for `directory`. Each is saved on arrival, so a new driver resumes."""
-    cluster, adapter, shard_directory = RayCluster(address), split.adapter, get_shard_directory(directory)
-    images, size = range(len(split.files)), max(_MIN_SHARD_SIZE, len(split.files) // _MAX_SHARD_COUNT)
-    shards = {shard_directory / str(start): images[start : start + size] for start in images[::size]}
+def _copy_for_workers(model: Model) -> Model:
+    """Return `model` without the attributes that are large or cannot be pickled."""
+    model = copy.copy(model)
+    model.callbacks = {}
+    for name in ("ckpt", "predictor", "trainer", "metrics"):
+        setattr(model, name, None)
+    return model
+
+
+def capture_on_cluster(address: str, split: Split, views: Sequence[View], shard_directory: Path) -> Iterator[Capture]:
+    """Yield the capture in shards. Each is saved to `shard_directory` on arrival, so that a new driver resumes."""
+    cluster = RayCluster(address)
+    images = range(len(split.files))
+    shard_size = max(_MIN_SHARD_SIZE, len(images) // _MAX_SHARD_COUNT)
+    shards = {shard_directory / str(start): images[start : start + shard_size] for start in images[::shard_size]}
     pending = {path: indices for path, indices in shards.items() if load_capture(path) is None}
-    model = copy.copy(split.model)
-    model.callbacks, model.ckpt, model.predictor, model.trainer, model.metrics = {}, None, None, None, None
-    device = select_worker_device(adapter.device, is_half=adapter.is_half, has_gpu=cluster.has_gpu)
+
+    device = select_worker_device(split.adapter.device, is_half=split.adapter.is_half, has_gpu=cluster.has_gpu)
     job = _Job(
-        directory.name, model, split.data, split.name, {**split.arguments, "device": device}, views, adapter.max_det
+        key=shard_directory.name,
+        model=_copy_for_workers(split.model),
+        data=split.data,
+        split_name=split.name,
+        arguments={**split.arguments, "device": device},
+        views=views,
+        max_det=split.adapter.max_det,
     )
     results = cluster.map_unordered(_capture_shard, job, pending, uses_gpu=device.type == "cuda")
     unsaved_shards = {}

@@ -35,11 +35,12 @@ class SplitContent:
 
     def find_copies_in(self, other: "SplitContent", *, compare_pixels: bool) -> np.ndarray:
         """Return per image of `other` whether it copies one of these: in bytes, or with `compare_pixels` nearly."""
-        digests, count = set(self.digests), len(self.digests)
+        digests = set(self.digests)
         is_copy = np.array([digest in digests for digest in other.digests])
         if compare_pixels:
             combined = self.signatures.concatenate(other.signatures)
             components = find_components(combined.find_copies(), len(combined.files))
+            count = len(self.digests)
             is_copy |= np.isin(components[count:], components[:count]) & (other.signatures.box_counts > 0)
         return is_copy
 
@@ -53,15 +54,17 @@ def find_training_images(data: Mapping[str, Any], files: Sequence[str], digests:
     sizes = set(map(os.path.getsize, files))
     same_size = [file for file in training_files if Path(file).is_file() and Path(file).stat().st_size in sizes]
     # Uncompressed images all have one size, so compare a part of each before reading it all.
-    probes = set(map_in_threads(_read_probe, files)) if same_size else set()
+    samples = set(map_in_threads(_read_middle, files)) if same_size else set()
     possible_copies = [
-        file for file, probe in zip(same_size, map_in_threads(_read_probe, same_size), strict=True) if probe in probes
+        file
+        for file, sample in zip(same_size, map_in_threads(_read_middle, same_size), strict=True)
+        if sample in samples
     ]
     training_digests = set(map_in_threads(hash_file, possible_copies))
     return np.array([digest in training_digests for digest in digests])
 
 
-def _read_probe(path: str) -> bytes:
+def _read_middle(path: str) -> bytes:
     with Path(path).open("rb") as file:
         file.seek(file.seek(0, os.SEEK_END) // 2)
         return file.read(256)

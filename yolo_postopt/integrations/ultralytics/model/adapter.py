@@ -1,20 +1,26 @@
 """A loaded model, described by `InputSpec` and `OutputSpec`, with its input and output as NumPy arrays."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from ultralytics.nn.autobackend import AutoBackend
-from ultralytics.nn.tasks import guess_model_task, torch_safe_load
 from ultralytics.utils.checks import check_imgsz
 
 from yolo_postopt.inference.decoding import ForwardOutput
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.preprocessing import stack_inputs
+from yolo_postopt.integrations.ultralytics import upstream
 from yolo_postopt.integrations.ultralytics.arguments import normalize_precision, override_input, override_steps
-from yolo_postopt.integrations.ultralytics.compatibility import IS_LEGACY, PREDICT_IOU
+from yolo_postopt.integrations.ultralytics.model.raw_output import (
+    drop_low_confidence_anchors,
+    round_corners_to_half,
+    unwrap_predictions,
+    unwrap_prototypes,
+)
 from yolo_postopt.recipe.views import MAX_INPUT_SIDE
 from yolo_postopt.structures.model_spec import DEFAULT_MAX_DET, TASKS, InputSpec, ModelSpec, OutputSpec
 from yolo_postopt.utils.errors import PostoptError
@@ -34,72 +40,95 @@ def validate_task(task: str) -> None:
         raise PostoptError(f"post-processing works on boxes, and task '{task}' has none. Supported: {', '.join(TASKS)}")
 
 
+@dataclass(kw_only=True, eq=False)
 class ModelAdapter:
-    """Wraps an `AutoBackend`, or the bare module that a trainer validates."""
+    """A network that is ready to run.
 
-    def __init__(
-        self, model: Any, task: str, imgsz: int | Sequence[int], flip_idx: Sequence[int] | None = None
-    ) -> None:
-        self.model = model
-        self.forward = model.forward  # bound now, because a validator may replace it
-        self.names = tuple(str(name) for _, name in sorted(model.names.items()))
+    Attributes:
+        model: An `AutoBackend`, or the bare module that a trainer validates.
+        forward: Its method as it was on loading, because a validator may replace it.
+        head: The last layer of a module; None for an export.
+        has_names: Whether `names` are the model's own, which an export without metadata lacks.
+        precision: The value of `quantize` that describes how it runs.
+        max_batch_size: The batch size of an export that takes no larger one.
+        max_det: The number of boxes that `reserve_detections` has made an NMS-free head output.
+    """
+
+    model: Any
+    forward: Callable[[torch.Tensor], Any]
+    head: Any
+    names: tuple[str, ...]
+    has_names: bool
+    is_export: bool
+    is_detr: bool
+    has_built_in_nms: bool
+    device: torch.device
+    is_half: bool
+    precision: int | str
+    channels: int
+    input_spec: InputSpec
+    output_spec: OutputSpec
+    max_batch_size: int | None
+    max_det: int | None = None
+
+    @classmethod
+    def from_model(
+        cls, model: Any, *, task: str, imgsz: int | Sequence[int], flip_idx: Sequence[int] | None = None
+    ) -> Self:
+        """Describe an `AutoBackend` or a bare module, or raise `PostoptError` if it cannot take a recipe."""
         model_format = getattr(model, "format", None)
-        module, is_export = model.model if model_format == "pt" else model, model_format not in (None, "pt")
+        is_export = model_format not in (None, "pt")
+        module = model.model if model_format == "pt" else model
         metadata = model.metadata if is_export else {}
-        head: Any = module.model[-1] if not is_export and hasattr(module, "model") else None
-        self._head = head
-        self.is_detr = "RTDETR" in (metadata.get("head", "") if is_export else type(self._head).__name__)
-        self.has_built_in_nms = bool(metadata.get("args", {}).get("nms"))
         if RECIPE_METADATA_KEY in metadata:
             raise PostoptError("this export has a recipe built in, and takes no other; use its .pt file for that")
-        self.device = model.device if model_format else next(model.parameters()).device
-        self.is_half = bool(getattr(model, "fp16", False))
-        exported_precision = metadata.get("args", {}).get("quantize")
-        self.precision: int | str = 16 if self.is_half else 32  # the value of `quantize` that describes it
-        if exported_precision not in (None, 32) or (not is_export and has_quantized_layers(module)):
-            self.precision = exported_precision or 8
-        self.channels = int(getattr(model, "channels", None) or getattr(module, "yaml", {}).get("channels", 3))
-        self.max_det: int | None = None
-        self._reuses_buffers = is_export  # TensorRT and ONNX Runtime on CUDA write every output to the same memory
-        self._has_names = not is_export or bool(metadata.get("names"))
-
-        stride = model.stride if model_format else max(int(model.stride.max()), 32)
-        is_fixed = is_export and not getattr(model, "dynamic", False)
+        head = module.model[-1] if not is_export and hasattr(module, "model") else None
+        is_detr = "RTDETR" in metadata.get("head", type(head).__name__)
+        export_arguments = metadata.get("args", {})
+        has_built_in_nms = bool(export_arguments.get("nms"))
+        is_half = bool(getattr(model, "fp16", False))
+        input_spec = _create_input_spec(model, imgsz, is_export=is_export, is_detr=is_detr)
         # `AutoBackend` would split a larger batch by calling its `forward`, which a validator may have replaced.
-        has_fixed_batch = is_export and (is_fixed or self.has_built_in_nms or model_format == "engine")
-        self.max_batch_size = model.batch if has_fixed_batch else None
-        height, width = check_imgsz(getattr(model, "imgsz", imgsz) if is_fixed else imgsz, stride=stride, min_dim=2)
-        if max(height, width) > MAX_INPUT_SIDE:
-            raise PostoptError(f"imgsz={imgsz} is above the limit of {MAX_INPUT_SIDE:,} pixels per side")
-        self.input_spec = InputSpec((height, width), stride, is_fixed, "stretch" if self.is_detr else "letterbox")
-
-        keypoint_shape = tuple(getattr(model, "kpt_shape", None) or head.kpt_shape) if task == "pose" else None
-        if flip_idx is None and keypoint_shape and keypoint_shape[0] == len(_COCO_FLIP_IDX):
-            flip_idx = _COCO_FLIP_IDX
-        is_nms_free = self.is_detr or bool(getattr(model, "end2end", False))
-        self.output_spec = OutputSpec(
-            len(self.names), task, is_nms_free, self.is_detr, keypoint_shape, tuple(flip_idx) if flip_idx else None
+        has_fixed_batch = is_export and (input_spec.is_fixed or has_built_in_nms or model_format == "engine")
+        adapter = cls(
+            model=model,
+            forward=model.forward,
+            head=head,
+            names=tuple(str(name) for _, name in sorted(model.names.items())),
+            has_names=not is_export or bool(metadata.get("names")),
+            is_export=is_export,
+            is_detr=is_detr,
+            has_built_in_nms=has_built_in_nms,
+            device=model.device if model_format else next(model.parameters()).device,
+            is_half=is_half,
+            precision=_get_precision(None if is_export else module, export_arguments.get("quantize"), is_half=is_half),
+            channels=int(getattr(model, "channels", None) or getattr(module, "yaml", {}).get("channels", 3)),
+            input_spec=input_spec,
+            output_spec=_create_output_spec(model, head, task, flip_idx, is_detr=is_detr),
+            max_batch_size=model.batch if has_fixed_batch else None,
         )
-        if is_export and not is_nms_free:
-            self._infer_layout()
+        if is_export and not adapter.output_spec.is_nms_free:
+            adapter._infer_layout()
+        return adapter
 
     def _infer_layout(self) -> None:
-        """An export's metadata may be incomplete, so use the shape of its output, as Ultralytics does."""
+        """Correct `output_spec` by the shape of an export's output, as Ultralytics does. Metadata may be incomplete."""
         output = self.forward(self.to_tensor([np.zeros((*self.input_spec.imgsz, self.channels), np.uint8)]))
         spec = self.output_spec.infer_layout(unwrap_predictions(output).shape[1:])
-        if spec.is_nms_free or not self._has_names:
+        if spec.is_nms_free or not self.has_names:
             self.output_spec = spec
-        if not (spec.is_nms_free or self._has_names):
+        if not (spec.is_nms_free or self.has_names):
             self.names = self.names[: spec.class_count]
 
     def create_model_spec(self, recipe: Recipe | None = None, **defaults: Any) -> ModelSpec:
-        """An export without names takes those of a tuned `recipe`."""
-        names = recipe.names if recipe and recipe.is_tuned and not self._has_names else self.names
-        return ModelSpec(names, predict_iou=PREDICT_IOU, **defaults)
+        """Return the model's classes with these `defaults`. An export without names takes those of a tuned `recipe`."""
+        names = recipe.names if recipe and recipe.is_tuned and not self.has_names else self.names
+        return ModelSpec(names, predict_iou=upstream.get_predict_iou(), **defaults)
 
     def adapt_recipe(self, recipe: Recipe, explicit: Mapping[str, Any], *, is_agnostic: bool = False) -> Recipe:
         """Return `recipe` with the caller's `explicit` arguments, or raise `PostoptError` if it does not fit."""
-        is_nms_free, recipe = self.output_spec.is_nms_free, override_input(recipe, explicit)
+        is_nms_free = self.output_spec.is_nms_free
+        recipe = override_input(recipe, explicit)
         recipe.input_config.validate_output_type(is_nms_free)
         if self.input_spec.is_fixed:
             recipe.input_config.validate_fixed_size(self.input_spec.imgsz)
@@ -107,7 +136,10 @@ class ModelAdapter:
 
     def validate_precision(self, quantize: int | str | None) -> None:
         """Raise `PostoptError` unless the network runs at the precision `quantize`, which Ultralytics may ignore."""
-        if quantize is None or (requested := normalize_precision(quantize)) == self.precision:
+        if quantize is None:
+            return
+        requested = normalize_precision(quantize)
+        if requested == self.precision:
             return
         advice = f"Export the model with quantize={requested}, and pass that file as model="
         if requested == 16:
@@ -128,9 +160,9 @@ class ModelAdapter:
             self.model.model.set_head_attr(max_det=self.max_det)
 
     def reset_anchors(self) -> None:
-        """An RT-DETR checkpoint stores its last anchors in half precision, and only some modes recompute them."""
-        if hasattr(self._head, "shapes"):
-            self._head.shapes = []
+        """Make an RT-DETR head recompute its anchors, which its checkpoint stores in half precision."""
+        if hasattr(self.head, "shapes"):
+            self.head.shapes = []
 
     def to_tensor(self, inputs: Sequence[np.ndarray]) -> torch.Tensor:
         """Return BGR arrays of one size as the network's input."""
@@ -139,20 +171,19 @@ class ModelAdapter:
 
     def store_outputs(self, raw_output: Any, outputs: Sequence[ForwardOutput], min_score: float) -> None:
         """Fill `outputs` from what the network returned for their batch, with one transfer to the host."""
-        spec, prototypes, kept_anchors = self.output_spec, None, None
-        if spec.task == "segment":
-            prototypes = raw_output[0][1] if isinstance(raw_output[0], tuple) else raw_output[1]
+        spec = self.output_spec
         tensor = unwrap_predictions(raw_output)
-        if self._reuses_buffers:
-            tensor, prototypes = tensor.clone(), None if prototypes is None else prototypes.clone()
-        is_half = tensor.dtype == torch.float16
+        prototypes = unwrap_prototypes(raw_output) if spec.task == "segment" else None
+        if self.is_export:  # TensorRT and ONNX Runtime on CUDA write every output to the same memory
+            tensor = tensor.clone()
+            prototypes = None if prototypes is None else prototypes.clone()
+        has_half_corners = tensor.dtype == torch.float16 and not spec.is_nms_free and spec.task != "obb"
+        kept_anchors = None
         if tensor.device.type != "cpu" and not spec.is_nms_free:
             tensor, kept_anchors = drop_low_confidence_anchors(tensor, spec.class_count, min_score)
-        values = np.ascontiguousarray(
-            tensor.numpy(force=True) if tensor.dtype == torch.float32 else tensor.float().cpu()
-        )
-        if IS_LEGACY and is_half and not spec.is_nms_free and spec.task != "obb":
-            _round_corners_to_half(values)
+        values = np.ascontiguousarray(tensor.float().numpy(force=True))
+        if has_half_corners and upstream.rounds_corners_to_half():
+            round_corners_to_half(values)
         for index, output in enumerate(outputs):
             output.values = values[index]
             output.prototypes = None if prototypes is None else prototypes[index]
@@ -165,15 +196,16 @@ class ModelAdapter:
         if path.suffix != ".pt":
             raise PostoptError(f"ensemble member '{path}' must be a .pt file")
         try:
-            checkpoint, _ = torch_safe_load(str(path.resolve()), safe_only=True)
+            checkpoint = read_member_checkpoint(path)
         except TypeError as error:
             raise PostoptError(f"ensemble member '{path}' cannot be loaded as weights only: {error}") from None
         module = (checkpoint.get("ema") or checkpoint["model"]).float().eval()
-        if (task := guess_model_task(module)) != self.output_spec.task:
+        task = upstream.import_name("nn.tasks:guess_model_task", "an ensemble")(module)
+        if task != self.output_spec.task:
             raise PostoptError(f"ensemble member '{path}' is a {task} model, not a {self.output_spec.task} model")
         backend = AutoBackend(module, device=self.device, fp16=self.is_half, verbose=False, end2end=False).eval()
         size = imgsz or checkpoint.get("train_args", {}).get("imgsz") or self.input_spec.imgsz
-        return ModelAdapter(backend, task, size, self.output_spec.flip_idx)
+        return ModelAdapter.from_model(backend, task=task, imgsz=size, flip_idx=self.output_spec.flip_idx)
 
 
 def has_quantized_layers(module: torch.nn.Module) -> bool:
@@ -181,28 +213,44 @@ def has_quantized_layers(module: torch.nn.Module) -> bool:
     return any(type(layer).__name__ == "QuantConv2d" for layer in module.modules())
 
 
-def unwrap_predictions(output: Any) -> torch.Tensor:
-    """Return the tensor with the boxes, of all that a network returns."""
-    while isinstance(output, list | tuple):
-        output = output[0]
-    return output
+def read_member_checkpoint(path: Path) -> dict[str, Any]:
+    """Return the checkpoint of an ensemble member, without running its pickle."""
+    load_safely = upstream.import_name("nn.tasks:torch_safe_load", "an ensemble")
+    return load_safely(str(path.resolve()), safe_only=True)[0]
 
 
-def _round_corners_to_half(values: np.ndarray) -> None:
-    """Round `xywh` boxes in place as Ultralytics does, which computes the corners in the output's precision."""
-    centers, half_sizes = values[:, :2], values[:, 2:4] / 2
-    # torch converts to half precision many times faster than NumPy.
-    low, high = torch.from_numpy(np.stack([centers - half_sizes, centers + half_sizes])).half().float().numpy()
-    values[:, :2], values[:, 2:4] = (low + high) / 2, high - low
+def _get_precision(module: torch.nn.Module | None, exported_precision: int | str | None, *, is_half: bool) -> int | str:
+    if exported_precision not in (None, 32):
+        return exported_precision
+    if module is not None and has_quantized_layers(module):
+        return 8
+    return 16 if is_half else 32
 
 
-def drop_low_confidence_anchors(
-    output: torch.Tensor, class_count: int, min_score: float
-) -> tuple[torch.Tensor, np.ndarray]:
-    """Keep as many top anchors as any image has above `min_score`. Returns them on the host, and their indices."""
-    top_scores = output[:, 4 : 4 + class_count].amax(1).float().nan_to_num(0)
-    count = int((top_scores > min_score).sum(1).max())
-    anchors = top_scores.topk(count, dim=1, sorted=False).indices.sort(dim=1).values
-    kept = output.gather(2, anchors[:, None].expand(-1, output.shape[1], -1)).float()
-    packed = torch.cat([kept, anchors[:, None].float()], dim=1).cpu()
-    return packed[:, :-1], packed[:, -1].long().numpy()
+def _create_input_spec(model: Any, imgsz: int | Sequence[int], *, is_export: bool, is_detr: bool) -> InputSpec:
+    is_backend = hasattr(model, "format")
+    stride = model.stride if is_backend else max(int(model.stride.max()), 32)
+    is_fixed = is_export and not getattr(model, "dynamic", False)
+    height, width = check_imgsz(getattr(model, "imgsz", imgsz) if is_fixed else imgsz, stride=stride, min_dim=2)
+    if max(height, width) > MAX_INPUT_SIDE:
+        raise PostoptError(f"imgsz={imgsz} is above the limit of {MAX_INPUT_SIDE:,} pixels per side")
+    resize_mode: Any = "stretch" if is_detr else "letterbox"
+    return InputSpec((height, width), stride=stride, is_fixed=is_fixed, resize_mode=resize_mode)
+
+
+def _create_output_spec(
+    model: Any, head: Any, task: str, flip_idx: Sequence[int] | None, *, is_detr: bool
+) -> OutputSpec:
+    keypoint_shape = None
+    if task == "pose":
+        keypoint_shape = tuple(getattr(model, "kpt_shape", None) or head.kpt_shape)
+        if flip_idx is None and keypoint_shape[0] == len(_COCO_FLIP_IDX):
+            flip_idx = _COCO_FLIP_IDX
+    return OutputSpec(
+        class_count=len(model.names),
+        task=task,
+        is_nms_free=is_detr or bool(getattr(model, "end2end", False)),
+        is_normalized=is_detr,
+        keypoint_shape=keypoint_shape,
+        flip_idx=tuple(flip_idx) if flip_idx else None,
+    )

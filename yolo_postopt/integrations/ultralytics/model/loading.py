@@ -2,24 +2,35 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
+from typing import Any, Literal
 
 import torch
 from ultralytics import YOLO
-from ultralytics.data.utils import check_det_dataset, convert_ndjson_to_yolo_if_needed
+from ultralytics.data.utils import check_det_dataset
 from ultralytics.engine.model import Model
 
 from yolo_postopt.inference.deployment import Recipe
+from yolo_postopt.integrations.ultralytics import upstream
 from yolo_postopt.integrations.ultralytics.arguments import resolve_arguments
-from yolo_postopt.integrations.ultralytics.model.adapter import ModelAdapter, has_quantized_layers
-from yolo_postopt.integrations.ultralytics.modes.factories import get_default_class
+from yolo_postopt.integrations.ultralytics.model.adapter import ModelAdapter, has_quantized_layers, validate_task
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import compute_fingerprint, hash_file
 
+Role = Literal["validator", "predictor"]
+_MODEL_FAMILIES = ("YOLO", "YOLOWorld", "YOLOE", "RTDETR")
+
+
+def get_default_class(model: Any, role: Role) -> Any:
+    """Return the validator or predictor class of `model`, or raise `PostoptError` if it cannot take a recipe."""
+    validate_task(model.task)
+    family = next(base.__name__ for base in type(model).__mro__ if base.__module__.startswith("ultralytics."))
+    if family not in _MODEL_FAMILIES:
+        raise PostoptError(f"{family} models are not supported. Supported: {', '.join(_MODEL_FAMILIES)}")
+    return model.task_map[model.task][role]
+
 
 def load_model(model: Any, task: str | None = None) -> Model:
-    """`model` is a path or an Ultralytics model."""
+    """Return the Ultralytics model at the path `model`, or `model` itself if it is one."""
     try:
         return model if isinstance(model, Model) else YOLO(str(model), task=task)
     except ConnectionError as error:  # its traceback would show the credentials of the URL
@@ -35,7 +46,7 @@ def load_adapter(model: Model, arguments: Mapping[str, Any], flip_idx: Sequence[
     """Set `model` up as predict does with these arguments."""
     predictor = get_default_class(model, "predictor")(overrides={**model.overrides, **arguments, "mode": "predict"})
     predictor.setup_model(model.model, verbose=False)
-    adapter = ModelAdapter(predictor.model, model.task, predictor.args.imgsz, flip_idx)
+    adapter = ModelAdapter.from_model(predictor.model, task=model.task, imgsz=predictor.args.imgsz, flip_idx=flip_idx)
     adapter.reserve_detections(predictor.args.max_det)
     return adapter
 
@@ -64,21 +75,23 @@ def validate_exportable(model: Model) -> None:
 
 def load_data(data: object, split: str) -> dict[str, Any]:
     """Return the content of a data YAML, with absolute paths."""
+    convert_ndjson = upstream.import_name("data.utils:convert_ndjson_to_yolo_if_needed", "data=")
     try:
-        # Older releases would download a font that only their own plots use.
-        with patch("ultralytics.data.utils.check_font", create=True):
-            return check_det_dataset(str(convert_ndjson_to_yolo_if_needed(str(data))), split=split)
+        with upstream.disable_font_download():
+            return check_det_dataset(str(convert_ndjson(str(data))), split=split)
     except (OSError, SyntaxError, TypeError, ValueError, AssertionError) as error:
         raise PostoptError(f"data={data}: {str(error).strip()}") from None
 
 
 def compute_model_fingerprint(model: Model, members: Sequence[Path]) -> str:
-    """Weights in memory take precedence over their file, because they may have changed since it was read."""
-    if isinstance(module := model.model, torch.nn.Module):
+    """Return a digest of all weights. Those in memory take precedence over their file, as they may have changed."""
+    module = model.model
+    if isinstance(module, torch.nn.Module):
         prompts: list[Any] = [getattr(module, name, None) for name in ("txt_feats", "pe")]
         tensors = [*module.state_dict().values(), *(prompt for prompt in prompts if torch.is_tensor(prompt))]
         chunks = [tensor.float().numpy(force=True).tobytes() for tensor in tensors]
     else:
         path = Path(model.model_name)
-        chunks = [hash_file(file) for file in (sorted(path.rglob("*")) if path.is_dir() else [path]) if file.is_file()]
+        files = sorted(path.rglob("*")) if path.is_dir() else [path]
+        chunks = [hash_file(file) for file in files if file.is_file()]
     return compute_fingerprint([*chunks, *map(hash_file, members)])

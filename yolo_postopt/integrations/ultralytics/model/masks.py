@@ -24,8 +24,8 @@ def _resample_prototypes(output: ForwardOutput, target: ImageTransform) -> torch
     def create_normalization(shape: tuple[int, int]) -> np.ndarray:
         return np.array([[2 / shape[1], 0, -1], [0, 2 / shape[0], -1], [0, 0, 1]])
 
-    to_source = np.linalg.inv(output.transform.to_image_matrix) @ target.to_image_matrix
-    theta = create_normalization(output.transform.input_shape) @ to_source
+    to_pass_input = np.linalg.inv(output.transform.to_image_matrix) @ target.to_image_matrix
+    theta = create_normalization(output.transform.input_shape) @ to_pass_input
     theta = theta @ np.linalg.inv(create_normalization(target.input_shape))
     size = [1, 1, *(side // PROTOTYPE_STRIDE for side in target.input_shape)]
     grid = functional.affine_grid(torch.tensor(theta[None, :2], device=prototypes.device).float(), size, False)
@@ -37,18 +37,20 @@ def compute_masks(
 ) -> torch.Tensor:
     """Return the masks of one image's detections, on the input of `target`."""
     boxes = detections.fields.get("input_boxes")
-    boxes = target.map_boxes_to_input(detections.mask_boxes) if boxes is None else boxes
-    pass_indices, masks = detections.pass_index, []
-    for pass_index in np.unique(pass_indices) if len(detections) else [0]:
-        output, is_from_pass = outputs[pass_index], pass_indices == pass_index
+    if boxes is None:
+        boxes = target.map_boxes_to_input(detections.mask_boxes)
+    pass_indices = detections.pass_index
+    used_passes = np.unique(pass_indices) if len(detections) else [0]
+    masks = []
+    for pass_index in used_passes:
+        output = outputs[pass_index]
+        is_from_pass = pass_indices == pass_index
         prototypes = _resample_prototypes(output, target)
         coefficients = output.spec.get_extras(output.values, detections.anchor[is_from_pass])
-        masks.append(
-            decode(
-                prototypes,
-                *(torch.tensor(array, device=prototypes.device) for array in (coefficients, boxes[is_from_pass])),
-            )
-        )
+        coefficient_tensor = torch.tensor(coefficients, device=prototypes.device)
+        box_tensor = torch.tensor(boxes[is_from_pass], device=prototypes.device)
+        masks.append(decode(prototypes, coefficient_tensor, box_tensor))
     if len(masks) == 1:
         return masks[0]
-    return torch.cat(masks)[torch.from_numpy(np.argsort(np.argsort(pass_indices, kind="stable")))]
+    row_order = np.argsort(np.argsort(pass_indices, kind="stable"))
+    return torch.cat(masks)[torch.from_numpy(row_order)]

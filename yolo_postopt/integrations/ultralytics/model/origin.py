@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from ultralytics.engine.model import Model
 from ultralytics.nn.autobackend import AutoBackend
-from ultralytics.nn.modules.block import RepVGGDW
-from ultralytics.nn.modules.conv import Conv, Conv2, RepConv
+from ultralytics.nn.modules import Conv
 
 from yolo_postopt.inference.deployment import Recipe, RecipeSource
 from yolo_postopt.recipe.schema import RecipeConfig
@@ -21,6 +20,7 @@ from yolo_postopt.utils.shell import format_command
 
 _Recipe = TypeVar("_Recipe", bound=RecipeConfig)
 _DIGEST_LENGTH = 8
+_BRANCHED_LAYERS = {"Conv2", "RepConv", "RepVGGDW"}  # fusion adds up their branches
 _SAMPLED_FILTER_COUNT = 16
 _MIN_MAGNITUDE = 1e-4  # converters to half precision treat smaller values in different ways
 # By part of a fingerprint, a layer of the head that has no batch normalization, so that fusion leaves it unchanged.
@@ -45,21 +45,23 @@ def compute_weights_fingerprint(model: Any) -> str | None:
     Args:
         model: An Ultralytics model, its module, or the path of an export.
     """
-    source = model.model if isinstance(model, Model) else model
-    if isinstance(source, torch.nn.Module):
-        digests = _digest_module(source)
+    network = model.model if isinstance(model, Model) else model
+    if isinstance(network, torch.nn.Module):
+        digests = _digest_module(network)
+    elif str(network).endswith(".onnx"):
+        digests = _digest_onnx(Path(network))
     else:
-        digests = _digest_onnx(Path(source)) if str(source).endswith(".onnx") else {}
+        return None
     return " ".join(f"{part}={digest[:_DIGEST_LENGTH]}" for part, digest in digests.items()) or None
 
 
 def has_other_weights(recipe: RecipeConfig, model: Any) -> bool:
-    """Whether `model` is known to differ from the weights that `recipe` was tuned on."""
+    """Return whether `model` is known to differ from the weights that `recipe` was tuned on."""
     return _find_other_fingerprint(recipe, model) is not None
 
 
 def load_recipe(source: RecipeSource) -> Recipe:
-    """As `Recipe.load`, but remember `source` for the command in `warn_about_other_weights`."""
+    """Load a recipe, and remember its `source` for the command that `warn_about_other_weights` suggests."""
     recipe = Recipe.load(source)
     if recipe.origin and not isinstance(source, Recipe):
         _recipe_sources[recipe] = source
@@ -72,7 +74,7 @@ def drop_origin(recipe: _Recipe) -> _Recipe:
 
 
 def warn_about_other_weights(recipe: Recipe, model: Any, name: object, data: object = None, split: str = "val") -> None:
-    """Warn once per recipe and weights.
+    """Warn if `recipe` was tuned on other weights than those of `model`, once per recipe and weights.
 
     Args:
         recipe: The recipe as it was loaded.
@@ -83,7 +85,8 @@ def warn_about_other_weights(recipe: Recipe, model: Any, name: object, data: obj
     """
     if isinstance(model, AutoBackend):
         model = model.model if model.format == "pt" else name
-    if (fingerprint := _find_other_fingerprint(recipe, model)) is None:
+    fingerprint = _find_other_fingerprint(recipe, model)
+    if fingerprint is None:
         return
     reported = _reported_fingerprints.setdefault(recipe, [])
     if not all(_are_different(fingerprint, other) for other in reported):
@@ -125,7 +128,8 @@ def _digest_module(module: Any) -> dict[str, str]:
     digests = {"body": compute_fingerprint(chunk for layer in body for chunk in _generate_sign_patterns(layer))}
     parameters = dict(head.named_parameters())
     for part, layer in _HEAD_LAYERS.items():
-        if (weight := parameters.get(f"{layer}.weight")) is not None:
+        weight = parameters.get(f"{layer}.weight")
+        if weight is not None:
             # A class's bias is often edited or trained alone. An ONNX export is compared by the box weights only.
             tensors = [weight] if part in _BOX_LAYERS else [weight, parameters[f"{layer}.bias"]]
             digests[part] = _digest_values(
@@ -136,7 +140,7 @@ def _digest_module(module: Any) -> dict[str, str]:
 
 def _generate_sign_patterns(module: Any) -> Iterator[bytes]:
     """Yield per convolution the signs of its weights relative to each filter's first. Fusion only scales a filter."""
-    if isinstance(module, Conv2 | RepConv | RepVGGDW):  # fusion adds up their branches
+    if any(base.__name__ in _BRANCHED_LAYERS for base in type(module).__mro__):
         return
     if isinstance(module, Conv):
         signs = np.signbit(module.conv.weight[:_SAMPLED_FILTER_COUNT].flatten(1).float().numpy(force=True))
@@ -146,10 +150,11 @@ def _generate_sign_patterns(module: Any) -> Iterator[bytes]:
 
 
 def _digest_onnx(path: Path) -> dict[str, str]:
-    """Search the file instead of parsing it, which would load all weights. A quantized layer has another name."""
+    """Return the digests of the box layers, except quantized ones. Parsing the file would load all weights."""
     if not path.is_file() or not path.stat().st_size:
         return {}
-    parts, digests = {layer: part for part, layer in _BOX_LAYERS.items()}, {}
+    parts = {layer: part for part, layer in _BOX_LAYERS.items()}
+    digests = {}
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         for match in list(_ONNX_TENSOR.finditer(content)):
             size = sum((byte & 0x7F) << 7 * index for index, byte in enumerate(match[3]))

@@ -2,19 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 
 from yolo_postopt.inference.decoding import ForwardOutput
+from yolo_postopt.inference.plan import Plan
+from yolo_postopt.inference.postprocessor import postprocess_outputs
 from yolo_postopt.inference.preprocessing import create_transforms, scale_input_spec
-from yolo_postopt.integrations.ultralytics.device_backend import DeviceBackend
 from yolo_postopt.integrations.ultralytics.model.adapter import ModelAdapter
 from yolo_postopt.recipe.views import View
+from yolo_postopt.structures.detections import Detections
 from yolo_postopt.structures.image_transform import ImageTransform
 from yolo_postopt.structures.model_spec import InputSpec, OutputSpec
 from yolo_postopt.utils.errors import PostoptError
@@ -23,7 +25,9 @@ _MIN_GPU_BATCH_SIZE = 8
 _CPU_BATCH_PIXELS = 640 * 640 * 2  # larger batches exceed the processor's cache and run slower
 
 
-class _Source(NamedTuple):
+class _LoadedView(NamedTuple):
+    """A view with the model that runs it."""
+
     view: View
     adapter: ModelAdapter
     input_spec: InputSpec
@@ -38,13 +42,20 @@ class InputBatch(NamedTuple):
     tensor: torch.Tensor
 
 
+@dataclass(frozen=True)
 class MultiViewRunner:
-    """A main model with views. The constructor loads ensemble members, and rejects views that cannot run."""
+    """The views of a recipe, each with its model."""
 
-    def __init__(self, adapter: ModelAdapter, views: Sequence[View]) -> None:
-        self._sources, load_member = [], cache(adapter.load_member)
+    loaded_views: Sequence[_LoadedView]
+
+    @classmethod
+    def from_views(cls, adapter: ModelAdapter, views: Sequence[View]) -> Self:
+        """Load the ensemble members beside the main model, or raise `PostoptError` if a view cannot run."""
+        load_member = cache(adapter.load_member)
+        loaded_views = []
         for view in views:
-            member, output_spec = adapter, adapter.output_spec
+            member = adapter
+            output_spec = adapter.output_spec
             if view.model:
                 member = load_member(Path(view.model), view.imgsz)
                 output_spec = replace(member.output_spec, class_id_map=_map_classes(member, adapter, view.model))
@@ -53,43 +64,49 @@ class MultiViewRunner:
             if view.tile and output_spec.task != "detect":
                 raise PostoptError(f"tiles work for detect models only, not for task '{output_spec.task}'")
             member.reset_anchors()
-            self._sources.append(_Source(view, member, scale_input_spec(view, member.input_spec), output_spec))
+            loaded_views.append(_LoadedView(view, member, scale_input_spec(view, member.input_spec), output_spec))
+        return cls(loaded_views)
 
     def create_outputs(self, images: Sequence[np.ndarray]) -> list[ForwardOutput]:
         """Return an empty output per forward pass, by image and then by view."""
         return [
-            ForwardOutput(image_index, source_index, source.output_spec, transform)
+            ForwardOutput(image_index, view_index, loaded_view.output_spec, transform)
             for image_index, image in enumerate(images)
-            for source_index, source in enumerate(self._sources)
-            for transform in create_transforms(source.view, image.shape, source.input_spec)
+            for view_index, loaded_view in enumerate(self.loaded_views)
+            for transform in create_transforms(loaded_view.view, image.shape, loaded_view.input_spec)
         ]
 
     def generate_batches(self, outputs: Sequence[ForwardOutput], images: Sequence[np.ndarray]) -> Iterator[InputBatch]:
         """Batch the passes that have the same model and input shape."""
         groups = defaultdict(list)
         for output in outputs:
-            groups[self._sources[output.view_index].adapter, output.transform.input_shape].append(output)
-        for (adapter, (height, width)), group in groups.items():
-            batch_size = max(len(images), _MIN_GPU_BATCH_SIZE)
-            if adapter.device.type == "cpu":
-                batch_size = max(_CPU_BATCH_PIXELS // (height * width), 2)
-            batch_size = adapter.max_batch_size or batch_size
+            groups[self.loaded_views[output.view_index].adapter, output.transform.input_shape].append(output)
+        for (adapter, input_shape), group in groups.items():
+            batch_size = _select_batch_size(adapter, input_shape, len(images))
             for start in range(0, len(group), batch_size):
                 batch = group[start : start + batch_size]
                 inputs = [output.transform.apply(images[output.image]) for output in batch]
                 yield InputBatch(adapter, batch, adapter.to_tensor(inputs))
 
     @torch.inference_mode()
-    def run(
-        self, images: Sequence[np.ndarray], min_score: float, device_backend: DeviceBackend | None = None
-    ) -> list[ForwardOutput]:
+    def run(self, images: Sequence[np.ndarray], min_score: float) -> list[ForwardOutput]:
         """Run every view on these BGR images. Anchors up to `min_score` may be dropped."""
         outputs = self.create_outputs(images)
         for adapter, batch, tensor in self.generate_batches(outputs, images):
-            raw_output = adapter.forward(tensor)
-            if not (device_backend and device_backend.try_postprocess(raw_output, batch)):
-                adapter.store_outputs(raw_output, batch, min_score)
+            adapter.store_outputs(adapter.forward(tensor), batch, min_score)
         return outputs
+
+    def detect(self, images: Sequence[np.ndarray], plan: Plan) -> Detections:
+        """Return the final detections of `plan` for these BGR images."""
+        return postprocess_outputs(plan, self.run(images, plan.candidate_filter.min_score))
+
+
+def _select_batch_size(adapter: ModelAdapter, input_shape: tuple[int, int], image_count: int) -> int:
+    if adapter.max_batch_size:
+        return adapter.max_batch_size
+    if adapter.device.type == "cpu":
+        return max(_CPU_BATCH_PIXELS // (input_shape[0] * input_shape[1]), 2)
+    return max(image_count, _MIN_GPU_BATCH_SIZE)
 
 
 def wrap_raw_output(
@@ -102,6 +119,7 @@ def wrap_raw_output(
 
 
 def _map_classes(member: ModelAdapter, main: ModelAdapter, member_path: str) -> tuple[int, ...] | None:
+    """Return the main model's id of each class of `member`, or -1. None stands for equal classes."""
     if member.names == main.names:
         return None
     class_ids = {name: class_id for class_id, name in enumerate(main.names)}

@@ -9,28 +9,28 @@ from typing import Any
 
 import torch
 from ultralytics.engine.model import Model
-from ultralytics.nn.autobackend import AutoBackend
-from ultralytics.nn.tasks import torch_safe_load
 
 from yolo_postopt.integrations.ultralytics.checkpoints import STATE_ATTRIBUTE
+from yolo_postopt.integrations.ultralytics.model.adapter import read_member_checkpoint
 from yolo_postopt.utils.errors import PostoptError
 
 # Inference needs none of these. They hold paths of the training's machine, or a cached text encoder.
 _OMITTED_ATTRIBUTES = ("args", "pt_path", "criterion", "clip_model", STATE_ATTRIBUTE)
-# By Ultralytics' name of a format, the distributions that can run it.
+# By the end of an export's name, the distributions that can run it.
 _RUNTIMES = {
-    "onnx": ("onnx", "onnxruntime", "onnxruntime-gpu"),
-    "openvino": ("openvino",),
-    "engine": ("tensorrt", "tensorrt-cu12", "tensorrt-cu13"),
-    "litert": ("ai-edge-litert",),
-    "coreml": ("coremltools",),
-    "mnn": ("MNN",),
-    "ncnn": ("ncnn",),
+    ".onnx": ("onnx", "onnxruntime", "onnxruntime-gpu"),
+    "_openvino_model": ("openvino",),
+    ".engine": ("tensorrt", "tensorrt-cu12", "tensorrt-cu13"),
+    ".tflite": ("ai-edge-litert",),
+    ".mlpackage": ("coremltools",),
+    ".mlmodel": ("coremltools",),
+    ".mnn": ("MNN",),
+    "_ncnn_model": ("ncnn",),
 }
 
 
 def _save_checkpoint(module: Any, train_args: Mapping[str, Any], path: Path) -> None:
-    """Unlike `Model.save`, keep the precision of the weights, and omit the training's paths and optimizer."""
+    """Save `module` at its own precision, unlike `Model.save`, and without the training's paths and optimizer."""
     module = copy.deepcopy(module).cpu()
     for name in _OMITTED_ATTRIBUTES:
         if hasattr(module, name):
@@ -65,15 +65,15 @@ def save_weights(model: Model, directory: Path) -> Path:
 
 def save_member(source: Path, path: Path) -> None:
     """Save an ensemble member. As in inference, its pickle is not run."""
-    checkpoint, _ = torch_safe_load(str(source), safe_only=True)
+    checkpoint = read_member_checkpoint(source)
     _save_checkpoint(checkpoint.get("ema") or checkpoint["model"], checkpoint.get("train_args", {}), path)
 
 
 def get_class_names(model: Model) -> tuple[str, ...] | None:
-    """Return None for an export, whose names cannot be changed in memory."""
+    """Return the names of a module's classes; None for an export, whose names cannot be changed in memory."""
     return tuple(map(str, model.names.values())) if isinstance(model.model, torch.nn.Module) else None
 
 
 def list_runtimes(weights: Path) -> Sequence[str]:
     """Return the distributions, other than torch, that can run `weights`."""
-    return _RUNTIMES.get(AutoBackend._model_type(str(weights)), ())
+    return next((names for ending, names in _RUNTIMES.items() if weights.name.lower().endswith(ending)), ())

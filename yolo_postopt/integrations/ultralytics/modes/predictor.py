@@ -1,33 +1,32 @@
 """Mixins that put a recipe in place of the NMS of Ultralytics' predictors."""
 
-import sys
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import torch
-from ultralytics.cfg import get_cfg
 from ultralytics.engine.results import Results
 from ultralytics.utils import DEFAULT_CFG
 
-from yolo_postopt.inference.decoding import ForwardOutput, decode_outputs
+from yolo_postopt.inference.decoding import ForwardOutput
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.plan import Mode, Plan, compile_recipe
-from yolo_postopt.inference.postprocessor import run_plan
-from yolo_postopt.integrations.ultralytics.arguments import override_input, resolve_arguments
-from yolo_postopt.integrations.ultralytics.compatibility import IS_LEGACY
-from yolo_postopt.integrations.ultralytics.device_backend import DeviceBackend, collect_detections
+from yolo_postopt.inference.postprocessor import postprocess_outputs
+from yolo_postopt.integrations.ultralytics import upstream
+from yolo_postopt.integrations.ultralytics.arguments import override_input, resolve_arguments, validate_task_argument
 from yolo_postopt.integrations.ultralytics.model.adapter import ModelAdapter
 from yolo_postopt.integrations.ultralytics.model.origin import warn_about_other_weights
-from yolo_postopt.integrations.ultralytics.model.runner import MultiViewRunner, wrap_raw_output
+from yolo_postopt.integrations.ultralytics.model.runner import InputBatch, MultiViewRunner, wrap_raw_output
 from yolo_postopt.integrations.ultralytics.modes import calls
 from yolo_postopt.integrations.ultralytics.modes.results import FeatureMaps, create_results
 from yolo_postopt.integrations.ultralytics.modes.trackers import TrackerScoreScale
+from yolo_postopt.integrations.ultralytics.versions import create_incompatibility_error
 from yolo_postopt.recipe.guarantee import validate_deployable, warn_about_void_guarantee
 from yolo_postopt.structures.image_transform import ImageTransform, create_letterbox
-from yolo_postopt.structures.model_spec import DEFAULT_MAX_DET, InputSpec
+from yolo_postopt.structures.model_spec import DEFAULT_CONF, DEFAULT_MAX_DET, InputSpec
+from yolo_postopt.utils.attributes import override_attribute
 from yolo_postopt.utils.errors import PostoptError
 
 if TYPE_CHECKING:
@@ -36,265 +35,268 @@ else:
     PredictorMixin = object
 
 
-class _Call(NamedTuple):
-    """One call of `Model.predict`, which its `kwargs` object identifies."""
+@dataclass(frozen=True)
+class _BatchOutput:
+    """The forward passes of a batch, and by image index the feature maps that a tracker has asked for."""
 
-    kwargs: object
-    explicit_arguments: Mapping[str, Any]
-    uses_recipe: bool = True
+    outputs: list[ForwardOutput]
+    feature_maps: dict[int, FeatureMaps]
+
+    def clone(self) -> Self:
+        """Stand in for a tensor, which a tracker clones before it post-processes a batch a second time."""
+        return self
 
 
 class RecipePredictor(PredictorMixin):
-    """Precedes `base`, a task's predictor, in the bases. Ultralytics preprocesses the images and runs the network."""
+    """Precedes `base`, a task's predictor, in the bases. Ultralytics preprocesses the images and runs the network.
+
+    A model keeps its predictor for later calls. If one of those asks for no recipe, this class acts as `base`.
+    """
 
     recipe: ClassVar[Recipe]
     base: ClassVar[type]
+    # Class-level defaults, because `adopt_trackers` converts a predictor without calling the constructor.
+    _call: calls.Call | None = None
+    _uses_recipe = False
+    _adapter_key: tuple[object, ...] = ()
+    _score_scale: TrackerScoreScale | None = None
 
     def __init__(self, cfg: Any = DEFAULT_CFG, overrides: Any = None, _callbacks: Any = None) -> None:
         validate_deployable(self.recipe)
         super().__init__(cfg, overrides, _callbacks)
-        if (task := get_cfg(cfg, overrides).task) != self.args.task and "task" in (overrides or {}):
-            raise PostoptError(f"this predictor is for task '{self.args.task}'; pass task='{task}' for this model")
-        self._reset_state()
-        call = calls.find_model_call()
-        explicit = calls.get_explicit_arguments(call, overrides)
-        self._pending_calls.append(_Call(call and call["kwargs"], explicit))
-        self._apply_recipe_arguments(explicit)
-
-    def _apply_recipe_arguments(self, explicit: Mapping[str, Any]) -> None:
-        """`quantize` stays the caller's, because `Model.predict` replaces a predictor that has another."""
-        arguments = resolve_arguments(self.recipe, explicit, self.args.mode)
-        arguments.pop("quantize", None)
-        self.args.__dict__.update(arguments)
-
-    def setup_model(self, *args: Any, **kwargs: Any) -> None:
-        quantize = self.args.quantize
-        self.args.quantize = quantize or self.recipe.input_config.quantize
-        try:
-            super().setup_model(*args, **kwargs)
-        finally:
-            self.args.quantize = quantize
-
-    def _reset_state(self) -> None:
-        self._pending_calls: list[_Call] = []  # those that have not started; only the first can be a stream
-        self._model_key: tuple[object, ...] = ()
+        validate_task_argument(overrides, self.args.task, "predictor")
+        self._call = calls.find_call(self)
+        self._constructor_overrides = overrides
+        self._is_from_model = _callbacks is not None
 
     @classmethod
     def adopt_trackers(cls, predictor: Any) -> None:
         """Convert a predictor that has trackers to this class, because a new one would lose their tracks."""
-        is_compatible = type(predictor) is not cls and getattr(predictor, "base", type(predictor)) is cls.base
-        if not (is_compatible and hasattr(predictor, "trackers")):
+        has_same_base = getattr(predictor, "base", type(predictor)) is cls.base
+        if type(predictor) is cls or not has_same_base or not hasattr(predictor, "trackers"):
             return
         validate_deployable(cls.recipe)
         model = predictor.model
-        if not cls.recipe.input_config.nms_free or model.format != "pt" or model.end2end or predictor.scale_fill:
-            predictor.__class__ = cls
-            predictor._reset_state()
-            if vars(predictor).pop("_orig_postprocess", None):  # a tracker's wrapper of the former class's method
-                del predictor.postprocess
-                predictor.trackers[0].setup_predictor(predictor)
-
-    def __bool__(self) -> bool:
-        """Tell `Model.predict` whether it may reuse this predictor, and record its call if so.
-
-        It reuses its last predictor even for a call that asks for no recipe, and this test is the only point at which
-        it consults that predictor before a stream starts. A predictor with trackers stays, and then acts as `base`.
-        """
-        if (call := calls.get_model_call(sys._getframe(1))) is None or "predictor" not in call:
-            return True
-        if any(pending.kwargs is call["kwargs"] for pending in self._pending_calls):
-            return True
-        uses_recipe = call["predictor"] is type(self)
-        has_selected_head = self.recipe.input_config.nms_free and self.model.format == "pt" and self.model.end2end
-        if not uses_recipe and has_selected_head and call["args"].get("nms") is not False:
-            return False
-        if not IS_LEGACY and self._lock.locked() and self.stream:
-            return False  # Ultralytics would create another predictor of this class, even for a call without a recipe
-        if self._pending_calls and call["stream"]:
-            return False  # two streams may start in either order, or run in turn
-        is_busy = bool(self._pending_calls) or self._lock.locked()
-        if (is_busy or not uses_recipe) and not hasattr(self, "trackers"):
-            return False
-        self._pending_calls.append(_Call(call["kwargs"], calls.get_explicit_arguments(call), uses_recipe))
-        return True
-
-    def setup_source(self, *args: Any, **kwargs: Any) -> None:
-        if self._pending_calls:
-            _, self._explicit, self._uses_recipe = self._pending_calls.pop()
-        self._score_scale: TrackerScoreScale | None = None
-        if self._uses_recipe:
-            self._apply_recipe_arguments(self._explicit)
-        super().setup_source(*args, **kwargs)
-        if not self._uses_recipe:
+        needs_other_head = cls.recipe.input_config.nms_free and model.format == "pt" and not model.end2end
+        if needs_other_head and not predictor.scale_fill:  # RT-DETR, which scales to fill, has one head only
             return
-        key = (id(self.model), self._explicit.get("rect"), *self.imgsz, *self.model.names.values())
-        if is_new_model := key != self._model_key:
-            self._load_adapter()
-            self._model_key = key
-        self.scale_fill = self._adapter.is_detr
-        if self.recipe.max_det and "max_det" not in self._explicit:
-            self._adapter.reserve_detections(self.recipe.max_det)
-        self._adapted_recipe = self._adapter.adapt_recipe(
-            self.recipe, self._explicit, is_agnostic=self.args.agnostic_nms
-        )
-        uses_tracker_conf = self.args.mode == "track" and not self.recipe.has_thresholds
-        self._conf: float | tuple[float, ...] | None = (
-            self.args.conf if uses_tracker_conf else self._explicit.get("conf")
-        )
-        self._plan = self._compile_plan(self._adapted_recipe)
-        if self._explicit.get("quantize") != 16:  # as in Ultralytics, predict falls back from 16 bits on a CPU
-            self._adapter.validate_precision(self._explicit.get("quantize"))
-        warn_about_void_guarantee(self.recipe, self._explicit)
-        if is_new_model:
-            warn_about_other_weights(self.recipe, self.model, self.args.model)
+        predictor.__class__ = cls
+        predictor._adapter_key = ()
+        upstream.rewrap_postprocess(predictor)
 
-    def _load_adapter(self) -> None:
-        self._adapter = ModelAdapter(self.model, self.args.task, self.imgsz, self.recipe.input_config.flip_idx)
-        self._adapter.warn_about_built_in_nms(self.recipe)
+    @property
+    def has_selected_head(self) -> bool:
+        """Whether the recipe has made the network run its NMS-free head."""
+        return bool(self.recipe.input_config.nms_free and self.model.format == "pt" and self.model.end2end)
 
-    def _compile_plan(self, recipe: Recipe) -> Plan:
-        is_unclipped = IS_LEGACY and self._adapter.is_detr and not recipe.has_fixed_input  # as RT-DETR's predictor
-        default_max_det = DEFAULT_MAX_DET if recipe.is_tuned else self.args.max_det
-        spec = self._adapter.create_model_spec(recipe, max_det=default_max_det, clips_boxes=not is_unclipped)
-        classes = None if self.args.classes is None else tuple(np.atleast_1d(self.args.classes).tolist())
-        return compile_recipe(
-            recipe, spec, Mode.PREDICT, conf=self._conf, classes=classes, max_det=self._explicit.get("max_det")
-        )
+    @property
+    def _explicit(self) -> Mapping[str, Any]:
+        assert self._call is not None
+        return self._call.explicit_arguments
 
     def get_setup(self) -> tuple[ModelAdapter, Recipe, Plan]:
         """Return the model, the recipe with the call's arguments, and the plan of the last call."""
         return self._adapter, self._adapted_recipe, self._plan
 
+    def setup_model(self, model: Any, *args: Any, **kwargs: Any) -> None:
+        if self._call is None:
+            self._call = calls.infer_call(self, self._constructor_overrides, model, is_from_model=self._is_from_model)
+        self._apply_recipe_arguments()
+        with override_attribute(self.args, "quantize", self.args.quantize or self.recipe.input_config.quantize):
+            super().setup_model(model, *args, **kwargs)
+
+    def _apply_recipe_arguments(self) -> None:
+        """Set the arguments that the recipe determines, except `quantize`: a change of it replaces the predictor."""
+        arguments = resolve_arguments(self.recipe, self._explicit, self.args.mode)
+        arguments.pop("quantize", None)
+        self.args.__dict__.update(arguments)
+
+    def setup_source(self, *args: Any, **kwargs: Any) -> None:
+        self._call = calls.find_call(self) or self._call
+        assert self._call is not None
+        self._uses_recipe = self._call.recipe_class is not None
+        self._score_scale = None
+        if not self._uses_recipe:
+            super().setup_source(*args, **kwargs)
+            return
+        self._apply_recipe_arguments()
+        super().setup_source(*args, **kwargs)
+        self._prepare_recipe()
+
+    def _prepare_recipe(self) -> None:
+        """Compile the plan of the current call."""
+        explicit = self._explicit
+        adapter_key = (id(self.model), explicit.get("rect"), *self.imgsz, *self.model.names.values())
+        is_new_adapter = adapter_key != self._adapter_key
+        if is_new_adapter:
+            self._load_adapter()
+            self._adapter_key = adapter_key
+        self.scale_fill = self._adapter.is_detr
+        if self.recipe.max_det and "max_det" not in explicit:
+            self._adapter.reserve_detections(self.recipe.max_det)
+        self._adapted_recipe = self._adapter.adapt_recipe(self.recipe, explicit, is_agnostic=self.args.agnostic_nms)
+        self._conf: float | tuple[float, ...] | None = explicit.get("conf")
+        if not self.recipe.has_thresholds and self.args.conf != DEFAULT_CONF:  # as in track, whose default is lower
+            self._conf = self.args.conf
+        self._plan = self._compile_plan(self._adapted_recipe)
+        if explicit.get("quantize") != 16:  # as in Ultralytics, predict falls back from 16 bits on a CPU
+            self._adapter.validate_precision(explicit.get("quantize"))
+        warn_about_void_guarantee(self.recipe, explicit)
+        if is_new_adapter:
+            warn_about_other_weights(self.recipe, self.model, self.args.model)
+
+    def _load_adapter(self) -> None:
+        self._adapter = ModelAdapter.from_model(
+            self.model, task=self.args.task, imgsz=self.imgsz, flip_idx=self.recipe.input_config.flip_idx
+        )
+        self._adapter.warn_about_built_in_nms(self.recipe)
+
+    def _compile_plan(self, recipe: Recipe) -> Plan:
+        follows_detr_predictor = self._adapter.is_detr and not recipe.has_fixed_input
+        spec = self._adapter.create_model_spec(
+            recipe,
+            max_det=DEFAULT_MAX_DET if recipe.is_tuned else self.args.max_det,
+            clips_boxes=not follows_detr_predictor or upstream.clips_detr_boxes(),
+        )
+        classes = None if self.args.classes is None else tuple(np.atleast_1d(self.args.classes).tolist())
+        max_det = self._explicit.get("max_det")
+        return compile_recipe(recipe, spec, Mode.PREDICT, conf=self._conf, classes=classes, max_det=max_det)
+
     def run_callbacks(self, event: str) -> None:
-        scale = getattr(self, "_score_scale", None) if event == "on_predict_postprocess_end" else None
-        with scale.wrap_trackers(self.trackers) if scale else nullcontext():
-            super().run_callbacks(event)
-        if scale:
-            self.results[:] = map(scale.filter_untracked_boxes, self.results)
+        """Run the callbacks, which include Ultralytics' trackers, with the recipe's scores rescaled for those."""
+        score_scale = self._score_scale
+        if event == "on_predict_postprocess_end" and score_scale:
+            with score_scale.wrap_trackers(self.trackers):
+                super().run_callbacks(event)
+            self.results[:] = map(score_scale.filter_untracked_boxes, self.results)
+            return
+        super().run_callbacks(event)
         if event == "on_predict_start" and self.args.mode == "track" and self._uses_recipe:
             self._prepare_tracking(self.trackers[0])
 
     def _prepare_tracking(self, tracker: Any) -> None:
-        recipe = self.recipe
-        reads_candidates = hasattr(tracker, "recovery_floor")  # it recovers boxes that Ultralytics' NMS has removed
-        if reads_candidates and recipe == Recipe.load("nms"):
+        if upstream.reads_candidates(tracker) and self.recipe == Recipe.load("nms"):
             self._uses_recipe = False
             return
-        has_several_passes = len(recipe.views) > 1 or any(view.tile for view in recipe.views)
-        if (
-            getattr(self, "_hook", None)
-            and getattr(tracker.args, "with_reid", False)
-            and has_several_passes
-            and not reads_candidates
-        ):
-            raise PostoptError(
-                f"tracker={self.args.tracker} re-identifies boxes by the features of one forward pass, and this recipe "
-                "has several. Set 'with_reid: False' in that file, or use a recipe of one pass, such as auto"
-            )
-        if recipe.has_thresholds:
-            self._score_scale = TrackerScoreScale(self._plan.score_thresholds, tracker.args)
-            if "conf" not in self._explicit and calls.STRICT_THRESHOLDS not in self._explicit:
-                self._conf = tuple(self._score_scale.min_scores.tolist())
-                self._plan = self._compile_plan(self._adapted_recipe)
-            self.args.conf = float(self._plan.score_thresholds.min())  # Ultralytics filters single images by it again
+        if not self.recipe.has_thresholds:
+            return
+        self._score_scale = TrackerScoreScale.from_config(self._plan.score_thresholds, tracker.args)
+        if "conf" not in self._explicit and calls.STRICT_THRESHOLDS not in self._explicit:
+            self._conf = tuple(self._score_scale.min_scores.tolist())
+            self._plan = self._compile_plan(self._adapted_recipe)
+        self.args.conf = float(self._plan.score_thresholds.min())  # Ultralytics filters single images by it again
 
-    def postprocess(self, preds: Any, img: torch.Tensor, orig_imgs: Any, **kwargs: Any) -> list[Results]:
+    def postprocess(self, preds: Any, img: torch.Tensor, orig_imgs: Any, *args: Any, **kwargs: Any) -> list[Results]:
+        if self._call is not None:
+            self._call.image_count += len(orig_imgs)
         if not self._uses_recipe:
-            return super().postprocess(preds, img, orig_imgs, **kwargs)
-        images, plan, recipe = _to_arrays(orig_imgs), self._plan, self._adapted_recipe
+            return super().postprocess(preds, img, orig_imgs, *args, **kwargs)
+        images = _convert_to_arrays(orig_imgs)
+        recipe = self._adapted_recipe
+        plan = self._plan
         if "iou" in kwargs and recipe.is_ultralytics_nms:  # a tracker asks for the boxes that a looser NMS keeps
             plan = self._compile_plan(recipe.replace(steps=[recipe.steps[0].replace(iou=kwargs["iou"])]))
-        outputs, feature_maps = self._get_outputs(preds, img, images)
-        is_exact = recipe.reproduces_ultralytics
-        if (detections := collect_detections(outputs, plan)) is None:
-            detections = run_plan(plan, decode_outputs(outputs, plan.candidate_filter, keeps_input_boxes=is_exact))
+        batch = self._get_batch_output(preds, img, images)
+        detections = postprocess_outputs(plan, batch.outputs, keeps_input_boxes=recipe.reproduces_ultralytics)
         if self._score_scale and "is_withheld" in detections.fields:
             withheld_indices = np.unique(detections.get_image_indices()[detections.is_withheld])
             self._score_scale.withheld_images = {id(images[index]) for index in withheld_indices}
+        has_masks = self.args.task == "segment"
         return [
             create_results(
-                self, index, image, detections.select_image(index), outputs,
-                self._get_mask_transform(image, outputs[index]) if self.args.task == "segment" else None,
-                feature_maps.get(index),
+                self,
+                image_index=index,
+                image=image,
+                detections=detections.select_image(index),
+                outputs=batch.outputs,
+                mask_transform=self._get_mask_transform(image, batch.outputs[index]) if has_masks else None,
+                feature_maps=batch.feature_maps.get(index),
             )
             for index, image in enumerate(images)
-        ]  # fmt: skip
+        ]
 
-    def _get_outputs(
-        self, preds: Any, tensor: torch.Tensor, images: Sequence[np.ndarray]
-    ) -> tuple[list[ForwardOutput], dict[int, FeatureMaps]]:
+    def _get_batch_output(self, preds: Any, tensor: torch.Tensor, images: Sequence[np.ndarray]) -> _BatchOutput:
         spec = InputSpec(tuple(tensor.shape[2:]), is_fixed=True, resize_mode=self._adapter.input_spec.resize_mode)
-        transforms = [create_letterbox((0, 0, *image.shape[1::-1]), spec) for image in images]
+        transforms = [create_letterbox((0, 0, image.shape[1], image.shape[0]), spec) for image in images]
         outputs = wrap_raw_output(self._adapter, preds, transforms, self._plan.candidate_filter.min_score)
-        return outputs, dict(enumerate(self._list_feature_maps()))
+        return _BatchOutput(outputs, dict(enumerate(self._list_feature_maps())))
 
     def _get_mask_transform(self, image: np.ndarray, output: ForwardOutput) -> ImageTransform:
+        """Return the transform to the input on which the masks of `image` lie."""
         return output.transform
 
     def _list_feature_maps(self) -> list[FeatureMaps]:
         """Return, per input of the last forward call, the maps that a tracker's hook has stored."""
-        maps = getattr(self, "_feats", None)
-        if maps is None or isinstance(maps, torch.Tensor):
-            return [] if maps is None else list(maps)
+        maps = upstream.get_feature_maps(self)
+        if maps is None:
+            return []
+        if isinstance(maps, torch.Tensor):
+            return list(maps)
+        views = self.recipe.views
+        if len(views) > 1 or any(view.tile for view in views):  # these maps are read at the anchors of one pass
+            raise PostoptError(
+                f"tracker={self.args.tracker} re-identifies boxes by the features of one forward pass, and this recipe "
+                "has several. Set 'with_reid: False' in that file, or use a recipe of one pass, such as auto"
+            )
         return [[level[row : row + 1] for level in maps] for row in range(len(maps[0]))]
 
 
-class _NoRawOutput:
-    """What `inference` returns in place of a tensor. A tracker that post-processes again clones it first."""
-
-    def clone(self) -> Self:
-        return self
-
-
 class FixedInputPredictor(RecipePredictor):
-    """For a recipe that preprocesses the images itself, once per view."""
+    """The predictor of a recipe that preprocesses the images itself, once per view."""
+
+    _pending_batch: tuple[list[ForwardOutput], Iterator[InputBatch]] | None = None
 
     def _load_adapter(self) -> None:
         super()._load_adapter()
-        self._runner = MultiViewRunner(self._adapter, override_input(self.recipe, self._explicit).resolve_views())
-        self._device_backend: DeviceBackend | None = None
+        views = override_input(self.recipe, self._explicit).resolve_views()
+        self._view_runner = MultiViewRunner.from_views(self._adapter, views)
 
-    def preprocess(self, im: Any) -> torch.Tensor:
+    def preprocess(self, im: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Return the first of the batch's inputs. `inference` generates the others."""
         if not self._uses_recipe:
-            return super().preprocess(im)
-        images = _to_arrays(im)
-        self._outputs = self._runner.create_outputs(images)
-        batches = self._runner.generate_batches(self._outputs, images)
-        first_batch = next(batches)
-        self._input_batches = chain([first_batch], batches)
+            return super().preprocess(im, *args, **kwargs)
+        images = _convert_to_arrays(im)
+        outputs = self._view_runner.create_outputs(images)
+        input_batches = self._view_runner.generate_batches(outputs, images)
+        first_batch = next(input_batches)
+        self._pending_batch = outputs, chain([first_batch], input_batches)
         return first_batch.tensor
 
     def inference(self, im: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if not self._uses_recipe:
             return super().inference(im, *args, **kwargs)
-        self._feature_maps: dict[int, FeatureMaps] = {}
-        first_outputs = {output.image: output for output in reversed(self._outputs)}
-        if self._device_backend is None or self._device_backend.plan is not self._plan:
-            self._device_backend = DeviceBackend(self._adapter, self._adapted_recipe, self._plan)
-        needs_host = self.args.mode == "track"  # trackers read anchors, and post-process again
-        for adapter, outputs, tensor in self._input_batches:
-            is_main = adapter is self._adapter
-            raw_output = super().inference(tensor, *args, **kwargs) if is_main else adapter.forward(tensor)
-            if needs_host or not self._device_backend.try_postprocess(raw_output, outputs):
-                adapter.store_outputs(raw_output, outputs, self._plan.candidate_filter.min_score)
-            for output, maps in zip(outputs, self._list_feature_maps() if is_main else (), strict=False):
+        if self._pending_batch is None:
+            raise create_incompatibility_error("a recipe with input or views", "its predictor bypasses preprocess")
+        outputs, input_batches = self._pending_batch
+        self._pending_batch = None
+        first_outputs = {output.image: output for output in reversed(outputs)}
+        feature_maps = {}
+        for adapter, batch_outputs, tensor in input_batches:
+            is_main_model = adapter is self._adapter
+            raw_output = super().inference(tensor, *args, **kwargs) if is_main_model else adapter.forward(tensor)
+            adapter.store_outputs(raw_output, batch_outputs, self._plan.candidate_filter.min_score)
+            if not is_main_model:
+                continue
+            for output, maps in zip(batch_outputs, self._list_feature_maps(), strict=False):
                 if output is first_outputs[output.image]:
-                    self._feature_maps[output.image] = maps
-        return [_NoRawOutput()]
+                    feature_maps[output.image] = maps
+        return _BatchOutput(outputs, feature_maps)
 
-    def _get_outputs(
-        self, preds: Any, tensor: torch.Tensor, images: Sequence[np.ndarray]
-    ) -> tuple[list[ForwardOutput], dict[int, FeatureMaps]]:
-        return self._outputs, self._feature_maps
+    def _get_batch_output(self, preds: Any, tensor: torch.Tensor, images: Sequence[np.ndarray]) -> _BatchOutput:
+        if not isinstance(preds, _BatchOutput):
+            raise create_incompatibility_error("a recipe with input or views", "its predictor bypasses inference")
+        return preds
 
     def _get_mask_transform(self, image: np.ndarray, output: ForwardOutput) -> ImageTransform:
-        """Ultralytics reads a result's masks as lying on a plain letterbox of the image."""
+        """Return a plain letterbox of `image`, because Ultralytics reads a result's masks as lying on that."""
         return create_letterbox((0, 0, image.shape[1], image.shape[0]), self._adapter.input_spec)
 
 
-def _to_arrays(images: Any) -> list[np.ndarray]:
+def _convert_to_arrays(images: Any) -> list[np.ndarray]:
     """Return BGR arrays, as the predictor's loaders give them, also for a source that is a tensor."""
     if isinstance(images, list):
         return images
     batch = (images * 255).round().clamp(0, 255).byte()
-    return list((batch.flip(1) if batch.shape[1] == 3 else batch).permute(0, 2, 3, 1).contiguous().cpu().numpy())
+    if batch.shape[1] == 3:
+        batch = batch.flip(1)
+    return list(batch.permute(0, 2, 3, 1).contiguous().cpu().numpy())

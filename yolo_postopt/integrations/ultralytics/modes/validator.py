@@ -9,44 +9,38 @@ import torch
 from torch import distributed
 from ultralytics.utils import RANK
 
-from yolo_postopt.evaluation.metrics.counts import ClassCounts
 from yolo_postopt.inference.decoding import ForwardOutput, decode_outputs
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.plan import Mode, compile_recipe
 from yolo_postopt.inference.postprocessor import apply_thresholds, run_plan
-from yolo_postopt.integrations.ultralytics.arguments import apply_single_cls, override_input, resolve_arguments
-from yolo_postopt.integrations.ultralytics.compatibility import IS_LEGACY, prepare_ground_truth
+from yolo_postopt.integrations.ultralytics import upstream
+from yolo_postopt.integrations.ultralytics.arguments import (
+    apply_single_cls,
+    override_input,
+    resolve_arguments,
+    validate_task_argument,
+)
 from yolo_postopt.integrations.ultralytics.data.images import get_batch_transforms, read_originals
-from yolo_postopt.integrations.ultralytics.device_backend import DeviceBackend, collect_detections
 from yolo_postopt.integrations.ultralytics.model.adapter import ModelAdapter
 from yolo_postopt.integrations.ultralytics.model.masks import compute_masks
 from yolo_postopt.integrations.ultralytics.model.origin import warn_about_other_weights
 from yolo_postopt.integrations.ultralytics.model.runner import MultiViewRunner, wrap_raw_output
 from yolo_postopt.integrations.ultralytics.modes import calls
-from yolo_postopt.recipe.counting import DEFAULT_MATCH_IOU, CountingRules
+from yolo_postopt.integrations.ultralytics.modes.threshold_metrics import MatchLog, ThresholdCounts
+from yolo_postopt.integrations.ultralytics.upstream import Prediction
+from yolo_postopt.integrations.ultralytics.versions import create_incompatibility_error
+from yolo_postopt.recipe.counting import CountingRules
 from yolo_postopt.recipe.guarantee import warn_about_void_guarantee
 from yolo_postopt.structures.detections import Detections
 from yolo_postopt.structures.image_transform import ImageTransform
+from yolo_postopt.structures.model_spec import DEFAULT_IOU
+from yolo_postopt.utils.attributes import override_attribute
 from yolo_postopt.utils.errors import PostoptError
-from yolo_postopt.utils.logging import LOGGER
 
 if TYPE_CHECKING:
     from ultralytics.models.yolo.detect import DetectionValidator as ValidatorMixin
 else:
     ValidatorMixin = object
-
-_MATCH_KEYS = {"segment": "tp_m", "pose": "tp_p"}
-_SUMMARY_FORMAT = "precision {precision:.3f}, recall {recall:.3f}, F1 {f1:.3f}"
-Prediction = dict[str, torch.Tensor]
-
-
-def _map_to_input(detections: Detections, transform: ImageTransform) -> dict[str, np.ndarray]:
-    boxes = detections.fields.get("input_boxes")
-    boxes = transform.map_boxes_to_input(detections.boxes) if boxes is None else boxes
-    arrays = {"bboxes": boxes, "conf": detections.scores, "cls": detections.classes}
-    if (keypoints := detections.keypoints) is not None:
-        arrays["keypoints"] = np.dstack([transform.map_points_to_input(keypoints[..., :2]), keypoints[..., 2:]])
-    return arrays
 
 
 class RecipeValidator(ValidatorMixin):
@@ -55,13 +49,32 @@ class RecipeValidator(ValidatorMixin):
     recipe: ClassVar[Recipe]
 
     def __init__(self, dataloader: Any = None, save_dir: Any = None, args: Any = None, _callbacks: Any = None) -> None:
-        self._explicit = calls.get_explicit_arguments(
-            calls.find_model_call(), args if isinstance(args, Mapping) else None
-        )
-        task = dict(args or {}).get("task")
         super().__init__(dataloader, save_dir, args, _callbacks)
-        if task not in (None, self.args.task):
-            raise PostoptError(f"this validator is for task '{self.args.task}'; pass task='{task}' for this model")
+        validate_task_argument(args, self.args.task, "validator")
+        self._call = calls.find_call(self)
+        self._constructor_arguments = args
+        self._is_from_model = _callbacks is not None
+        self._has_recipe_arguments = False
+
+    @property
+    def _explicit(self) -> Mapping[str, Any]:
+        assert self._call is not None
+        return self._call.explicit_arguments
+
+    def __call__(self, trainer: Any = None, model: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if self._call is None:
+            self._call = calls.infer_call(self, self._constructor_arguments, model, is_from_model=self._is_from_model)
+        if not self._has_recipe_arguments:  # a trainer calls its validator after each epoch
+            self._apply_recipe_arguments()
+            self._has_recipe_arguments = True
+        self._processed_batch_count = 0
+        self._scored_batch_count = 0
+        statistics = super().__call__(trainer, model, *args, **kwargs)
+        if not self._processed_batch_count == self._scored_batch_count > 0:
+            raise create_incompatibility_error("val", "its validator has not passed each batch to the recipe")
+        return statistics
+
+    def _apply_recipe_arguments(self) -> None:
         self.args.__dict__.update(resolve_arguments(self.recipe, self._explicit, self.args.mode))
         self._rules = CountingRules.from_recipes([self.recipe], classes=self._explicit.get("classes"))
         if self._rules.single_cls:  # the loader must leave the other classes out before it merges the labels
@@ -74,155 +87,173 @@ class RecipeValidator(ValidatorMixin):
         has_labels = any(len(label["cls"]) for label in self.dataloader.dataset.labels)
         if not (has_labels or self.training or self.args.save_json or self.args.save_txt):
             raise PostoptError(f"split '{self.args.split}' has no labels, so there is nothing to validate against")
-        recipe, config = self.recipe, override_input(self.recipe, self._explicit).input_config
-        self._adapter = adapter = ModelAdapter(
-            model, self.args.task, config.imgsz or self.args.imgsz, config.flip_idx or self.data.get("flip_idx")
-        )
-        if adapter.is_detr and "RTDETR" not in str(type(self).__mro__):
-            raise PostoptError("an RT-DETR model needs its own validator: use register() and postprocess=")
-        if self.args.single_cls and len(adapter.names) > 1:
-            recipe = apply_single_cls(recipe)
-        recipe = adapter.adapt_recipe(recipe, self._explicit, is_agnostic=self.args.agnostic_nms)
-        adapter.warn_about_built_in_nms(recipe)
+        self._adapter = self._load_adapter(model)
+        recipe = self._adapt_recipe()
+        self._adapter.warn_about_built_in_nms(recipe)
         self._compile_plans(recipe)
         if self.args.mode == "val":
-            adapter.validate_precision(self._explicit.get("quantize"))
+            self._adapter.validate_precision(self._explicit.get("quantize"))
         if not self.training:
             warn_about_void_guarantee(self.recipe, self._explicit)
             warn_about_other_weights(self.recipe, model, self.args.model, self.args.data, self.args.split)
-        self._matches: list[dict[str, np.ndarray]] = []
-        self._counts = np.zeros((3, max(len(adapter.names), self.data["nc"])))  # the fields of `ClassCounts`
+        self._threshold_counts = ThresholdCounts.create_empty(max(len(self._adapter.names), self.data["nc"]))
         if recipe.has_fixed_input:
-            self._runner = MultiViewRunner(adapter, recipe.resolve_views())
-            # A training needs the device's memory, and the output of a graph does not flag withheld boxes.
-            needs_host = self.training or not self._differ_only_in_thresholds or bool(recipe.image_conf)
-            self._device_backend = None if needs_host else DeviceBackend(adapter, recipe, self._val_plan)
+            self._view_runner = MultiViewRunner.from_views(self._adapter, recipe.resolve_views())
             if not self.training:  # this backend exists for this validation only, and its own pass would be wasted
                 model.forward = lambda *_, **__: self._run_views()
 
+    def _load_adapter(self, model: Any) -> ModelAdapter:
+        config = override_input(self.recipe, self._explicit).input_config
+        adapter = ModelAdapter.from_model(
+            model,
+            task=self.args.task,
+            imgsz=config.imgsz or self.args.imgsz,
+            flip_idx=config.flip_idx or self.data.get("flip_idx"),
+        )
+        if adapter.is_detr and "RTDETR" not in str(type(self).__mro__):
+            raise PostoptError("an RT-DETR model needs its own validator: use register() and postprocess=")
+        return adapter
+
+    def _adapt_recipe(self) -> Recipe:
+        """Return the recipe with the arguments of this validation applied."""
+        recipe = self.recipe
+        arguments = dict(self._explicit)
+        if self.args.iou != DEFAULT_IOU and recipe.reproduces_ultralytics and not self._adapter.output_spec.is_nms_free:
+            arguments.setdefault("iou", self.args.iou)  # stock NMS follows the default of the installed release
+        if self.args.single_cls and len(self._adapter.names) > 1:
+            recipe = apply_single_cls(recipe)
+        return self._adapter.adapt_recipe(recipe, arguments, is_agnostic=self.args.agnostic_nms)
+
     def _compile_plans(self, recipe: Recipe) -> None:
         """Compile one plan for mAP, and one for what predict would report."""
-        args, conf, is_fixed = self.args, self._explicit.get("conf"), recipe.has_fixed_input
-        spec = self._adapter.create_model_spec(recipe, clips_boxes=is_fixed)
-        max_det = args.max_det if "max_det" in self._explicit or recipe.max_det is None else None
-        classes = None if args.classes is None else tuple(np.atleast_1d(args.classes).tolist())
-        if is_fixed or self._adapter.is_detr:
-            val_classes = classes
-        else:  # older releases apply `classes` to the labels only
-            val_classes = None if IS_LEGACY or (args.single_cls and self.nc == 1) else classes
-        if classes is None and not args.single_cls and self.data["nc"] < len(self._adapter.names):
-            classes = tuple(range(self.data["nc"]))  # boxes of classes that the data lacks are no false positives
-        compile_mode = partial(compile_recipe, recipe, spec, max_det=max_det)
-        self._val_plan = compile_mode(Mode.VAL, conf=conf if is_fixed else args.conf, classes=val_classes)
-        self._predict_plan = compile_mode(Mode.PREDICT, conf=conf, classes=classes)
-        self._differ_only_in_thresholds = recipe.input_config.multi_label is not None and classes == val_classes
+        spec = self._adapter.create_model_spec(recipe, clips_boxes=recipe.has_fixed_input)
+        uses_recipe_max_det = recipe.max_det is not None and "max_det" not in self._explicit
+        compile_mode = partial(compile_recipe, recipe, spec, max_det=None if uses_recipe_max_det else self.args.max_det)
+        val_classes, predict_classes = self._select_classes(recipe)
+        conf = self._explicit.get("conf")
+        val_conf = conf if recipe.has_fixed_input else self.args.conf
+        self._val_plan = compile_mode(Mode.VAL, conf=val_conf, classes=val_classes)
+        self._predict_plan = compile_mode(Mode.PREDICT, conf=conf, classes=predict_classes)
+        self._differ_only_in_thresholds = recipe.input_config.multi_label is not None and predict_classes == val_classes
+
+    def _select_classes(self, recipe: Recipe) -> tuple[tuple[int, ...] | None, tuple[int, ...] | None]:
+        """Return the class ids that count for mAP, and those that count at the thresholds. None stands for all."""
+        if self.args.classes is None:
+            has_unlabeled_classes = not self.args.single_cls and self.data["nc"] < len(self._adapter.names)
+            # Boxes of classes that the data lacks are no false positives.
+            return None, tuple(range(self.data["nc"])) if has_unlabeled_classes else None
+        classes = tuple(np.atleast_1d(self.args.classes).tolist())
+        if recipe.has_fixed_input or self._adapter.is_detr:
+            return classes, classes
+        is_single_class = self.args.single_cls and self.nc == 1
+        filters_predictions = upstream.filters_predictions_in_val() and not is_single_class
+        return classes if filters_predictions else None, classes
 
     def preprocess(self, batch: dict[str, Any]) -> dict[str, Any]:
         batch = super().preprocess(batch)
-        self._transforms = get_batch_transforms(batch)
+        self._image_transforms = get_batch_transforms(batch)
         if self.recipe.has_fixed_input:
-            self._images = read_originals(batch["im_file"], self.dataloader.dataset)
+            self._original_images = read_originals(batch["im_file"], self.dataloader.dataset)
         return batch
 
     def _run_views(self) -> list[ForwardOutput]:
-        return self._runner.run(self._images, self._val_plan.candidate_filter.min_score, self._device_backend)
+        return self._view_runner.run(self._original_images, self._val_plan.candidate_filter.min_score)
 
-    def postprocess(self, preds: Any) -> list[Prediction]:
-        recipe, candidate_filter = self.recipe, self._val_plan.candidate_filter
-        if recipe.has_fixed_input:
-            self._outputs = self._run_views() if self.training else preds
-        else:
-            self._outputs = wrap_raw_output(self._adapter, preds, self._transforms, candidate_filter.min_score)
-        is_exact = recipe.reproduces_ultralytics
-        if (detections := collect_detections(self._outputs, self._val_plan)) is None:
-            self._candidates = decode_outputs(self._outputs, candidate_filter, keeps_input_boxes=is_exact)
-            detections = run_plan(self._val_plan, self._candidates)
-        self._detections = detections
-        return self._to_predictions(detections)
+    def postprocess(self, preds: Any, *args: Any, **kwargs: Any) -> list[Prediction]:
+        candidate_filter = self._val_plan.candidate_filter
+        if not self.recipe.has_fixed_input:
+            self._outputs = wrap_raw_output(self._adapter, preds, self._image_transforms, candidate_filter.min_score)
+        elif isinstance(preds[0], ForwardOutput):
+            self._outputs = preds
+        else:  # a training runs its own pass, for the loss
+            self._outputs = self._run_views()
+        # The candidates are kept, because the metrics at the thresholds may need another plan.
+        keeps_input_boxes = self.recipe.reproduces_ultralytics
+        self._batch_candidates = decode_outputs(self._outputs, candidate_filter, keeps_input_boxes=keeps_input_boxes)
+        self._batch_detections = run_plan(self._val_plan, self._batch_candidates)
+        self._processed_batch_count += 1
+        assert self._call is not None
+        self._call.image_count += len(self._image_transforms)
+        return self._create_predictions(self._batch_detections)
 
-    def _to_predictions(self, detections: Detections) -> list[Prediction]:
+    def _create_predictions(self, detections: Detections) -> list[Prediction]:
         """Return each image's detections on the batch's input, with one transfer per field."""
-        images = [(detections.select_image(image), transform) for image, transform in enumerate(self._transforms)]
-        arrays, counts = [_map_to_input(*image) for image in images], np.diff(detections.offsets).tolist()
-        columns = {
-            key: torch.from_numpy(np.concatenate([fields[key] for fields in arrays], dtype=np.float32))
-            .to(self.device)
-            .split(counts)
-            for key in arrays[0]
-        }
-        predictions = [dict(zip(columns, tensors, strict=True)) for tensors in zip(*columns.values(), strict=True)]
+        transforms = self._image_transforms
+        images = [detections.select_image(index) for index in range(len(transforms))]
+        arrays_by_image = list(map(_map_to_input, images, transforms))
+        row_counts = np.diff(detections.offsets).tolist()
+        predictions: list[Prediction] = [{} for _ in images]
+        for key in arrays_by_image[0]:
+            column = np.concatenate([arrays[key] for arrays in arrays_by_image], dtype=np.float32)
+            tensors = torch.from_numpy(column).to(self.device).split(row_counts)
+            for prediction, tensor in zip(predictions, tensors, strict=True):
+                prediction[key] = tensor
         if self.args.task == "segment":
-            for prediction, (image_detections, transform) in zip(predictions, images, strict=True):
+            for prediction, image, transform in zip(predictions, images, transforms, strict=True):
                 decode = partial(self.process, shape=transform.input_shape)
-                prediction["masks"] = compute_masks(image_detections, self._outputs, transform, decode)
+                prediction["masks"] = compute_masks(image, self._outputs, transform, decode)
         return predictions
 
-    def _process_batch(self, preds: Prediction, batch: dict[str, Any]) -> dict[str, np.ndarray]:
-        stats = super()._process_batch(preds, batch)
+    def update_metrics(self, preds: Sequence[Prediction], batch: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        self._scored_batch_count += 1
+        if self._scored_batch_count != self._processed_batch_count:
+            raise create_incompatibility_error("val", "its validator has not passed each batch to the recipe")
         if self.training:
-            return stats
-        targets = stats["target_cls_p"] if "target_cls_p" in stats else batch["cls"].cpu().numpy()
-        outcomes = stats[_MATCH_KEYS.get(self.args.task, "tp")][:, 0]  # -1 for a detection that is ignored
-        self._matches.append({"classes": preds["cls"].cpu().numpy(), "outcomes": outcomes, "targets": targets})
-        return stats
-
-    def update_metrics(self, preds: Sequence[Prediction], batch: dict[str, Any]) -> None:
-        self._matches = []
-        super().update_metrics(preds, batch)
-        if self.training:
+            super().update_metrics(preds, batch, *args, **kwargs)
             return
-        detections = self._detections
+        matches = MatchLog()
+        with upstream.observe_matches(self, matches.add_image):
+            super().update_metrics(preds, batch, *args, **kwargs)
+        thresholds = self._predict_plan.score_thresholds
+        detections = self._batch_detections
         if not self._differ_only_in_thresholds:
-            self._matches, detections = [], run_plan(self._predict_plan, self._candidates)
-        if len(self._matches) != len(preds) or self._rules.match_iou != self.iouv[0]:
-            detections = detections.filter(apply_thresholds(self._predict_plan.score_thresholds, detections))
-            self._match_again(detections, batch)
-        classes, outcomes, targets = (
-            np.concatenate([matches[key] for matches in self._matches]) for key in ("classes", "outcomes", "targets")
+            detections = run_plan(self._predict_plan, self._batch_candidates)
+        has_reusable_matches = (
+            self._differ_only_in_thresholds
+            and matches.image_count == len(preds)
+            and self._rules.match_iou == self.iouv[0]
         )
-        is_counted = apply_thresholds(self._predict_plan.score_thresholds, detections) & (outcomes >= 0)
-        for totals, class_ids in zip(
-            self._counts, (classes[is_counted & (outcomes > 0)], classes[is_counted], targets), strict=True
-        ):
-            totals += np.bincount(class_ids.astype(np.int64), minlength=len(totals))
+        if not has_reusable_matches:
+            detections = detections.filter(apply_thresholds(thresholds, detections))
+            matches = self._match_at_recipe_iou(detections, batch)
+        self._threshold_counts.add_matches(matches, is_reported=apply_thresholds(thresholds, detections))
 
-    def _match_again(self, detections: Detections, batch: dict[str, Any]) -> None:
-        """Replace `_matches` with those of `detections`, at the `match_iou` of the recipe's study."""
-        self._matches = []
-        map_ious: torch.Tensor = self.iouv
-        self.iouv: torch.Tensor = torch.full_like(map_ious, self._rules.match_iou)
-        try:
-            pairs = zip(self._to_predictions(detections), prepare_ground_truth(self, batch), strict=True)
+    def _match_at_recipe_iou(self, detections: Detections, batch: dict[str, Any]) -> MatchLog:
+        """Return the matches of `detections` at the `match_iou` of the recipe's study."""
+        matches = MatchLog()
+        pairs = zip(self._create_predictions(detections), upstream.prepare_ground_truth(self, batch), strict=True)
+        match_ious = torch.full_like(self.iouv, self._rules.match_iou)
+        with override_attribute(self, "iouv", match_ious), upstream.observe_matches(self, matches.add_image):
             for prediction, ground_truth in pairs:
-                self._process_batch(self._prepare_pred(prediction), ground_truth)
-        finally:
-            self.iouv = map_ious
+                if self.args.single_cls:
+                    prediction["cls"].zero_()
+                upstream.match_prediction(self, prediction, ground_truth)
+        return matches
 
     def gather_stats(self) -> None:
         super().gather_stats()
         if RANK >= 0 and not self.training:
             counts_by_rank: list[Any] = [None] * distributed.get_world_size()
-            distributed.all_gather_object(counts_by_rank, self._counts)
-            self._counts = np.sum(counts_by_rank, axis=0)
+            distributed.all_gather_object(counts_by_rank, self._threshold_counts)
+            self._threshold_counts = ThresholdCounts.add_up(counts_by_rank)
 
     def print_results(self) -> None:
         super().print_results()
         if self.training:
             return
-        counts, names = ClassCounts(*self._counts[:, None]), self.metrics.names
-        columns, scope = counts.compute_class_metrics(), ""
-        is_counted = np.ones(self._counts.shape[1], np.bool_)
-        if self._rules.classes is not None and not self.args.single_cls:
-            is_counted = np.isin(np.arange(len(is_counted)), self._rules.classes)
-            scope += f", classes={self._rules.classes}"
-        if self._rules.match_iou != DEFAULT_MATCH_IOU:
-            scope += f", match_iou={self._rules.match_iou}"
-        totals = ClassCounts(*(self._counts * is_counted)[:, None]).compute_metrics()
-        self.metrics.at_thresholds = {name: float(totals[name][0]) for name in columns}
-        self.metrics.classes_at_thresholds = rows = {
-            class_id: {name: float(column[0, class_id]) for name, column in columns.items()}
-            for class_id in np.flatnonzero(counts.ground_truth[0]).tolist()
-        }
-        LOGGER.info(f"At the recipe's thresholds{scope}: {_SUMMARY_FORMAT.format(**self.metrics.at_thresholds)}")
-        for class_id, row in rows.items() if self.args.verbose and len(names) > 1 else ():
-            LOGGER.info(f"{names[class_id]:>26}: {_SUMMARY_FORMAT.format(**row)}")
+        counted_classes = None if self.args.single_cls else self._rules.classes
+        self._threshold_counts.report(
+            self.metrics, classes=counted_classes, match_iou=self._rules.match_iou, is_verbose=self.args.verbose
+        )
+
+
+def _map_to_input(detections: Detections, transform: ImageTransform) -> dict[str, np.ndarray]:
+    """Return the fields of one image's `Prediction`, in pixels of the input."""
+    boxes = detections.fields.get("input_boxes")
+    if boxes is None:
+        boxes = transform.map_boxes_to_input(detections.boxes)
+    arrays = {"bboxes": boxes, "conf": detections.scores, "cls": detections.classes}
+    keypoints = detections.keypoints
+    if keypoints is not None:
+        arrays["keypoints"] = np.dstack([transform.map_points_to_input(keypoints[..., :2]), keypoints[..., 2:]])
+    return arrays

@@ -3,8 +3,9 @@
 import re
 import tempfile
 import threading
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from ultralytics.engine.model import Model
@@ -12,8 +13,8 @@ from ultralytics.engine.model import Model
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.integrations.ultralytics.arguments import drop_none
 from yolo_postopt.integrations.ultralytics.data.images import try_read_model_input
-from yolo_postopt.integrations.ultralytics.model.loading import load_model
-from yolo_postopt.integrations.ultralytics.modes.factories import create_recipe_class, get_default_class
+from yolo_postopt.integrations.ultralytics.model.loading import get_default_class, load_model
+from yolo_postopt.integrations.ultralytics.plugin.routing import load_recipe_class
 from yolo_postopt.utils.errors import PostoptError
 
 _TIFF_SIGNATURES = (b"II", b"MM")
@@ -28,32 +29,40 @@ def _detect_suffix(content: bytes) -> str:
     return ".avif" if _HEIF_SIGNATURE.match(content) else ""
 
 
+@dataclass(kw_only=True)
 class ImagePredictor:
     """A model with a recipe. Its methods may be called from several threads."""
 
-    def __init__(self, weights: Path, task: str, recipe: Recipe) -> None:
-        self._model, self._lock = load_model(weights, task), threading.Lock()
-        base = create_recipe_class(get_default_class(self._model, "predictor"), recipe, "predictor")
+    model: Model
+    predictor_class: type
+    channel_count: int
+    _lock: threading.Lock = field(default_factory=threading.Lock, init=False)
+
+    @classmethod
+    def load(cls, weights: Path, task: str, recipe: Recipe) -> Self:
+        """Load the model, and run it once, so that the first request takes no longer than the others."""
+        model = load_model(weights, task)
+        base = load_recipe_class(get_default_class(model, "predictor"), recipe, "predictor")
         # The only callbacks of this model would be Ultralytics' analytics.
-        self._predictor_class = type(base.__name__, (base,), {"run_callbacks": lambda self, event: None})
-        self._channel_count = recipe.input_config.channels or 3
-        self.predict_image(np.zeros((32, 32, self._channel_count), np.uint8))  # compiles before the first request
+        predictor_class = type(base.__name__, (base,), {"run_callbacks": lambda self, event: None})
+        channel_count = recipe.input_config.channels or 3
+        predictor = cls(model=model, predictor_class=predictor_class, channel_count=channel_count)
+        predictor.predict_image(np.zeros((32, 32, channel_count), np.uint8))
+        return predictor
 
     def decode_image(self, content: bytes) -> np.ndarray:
         """Return the pixels that predict reads from a file with this content. Ultralytics decodes files only."""
         with tempfile.TemporaryDirectory() as directory:
             path = Path(directory, f"image{_detect_suffix(content)}")
             path.write_bytes(content)
-            image = try_read_model_input(path, self._channel_count)
+            image = try_read_model_input(path, self.channel_count)
         if image is None:
-            raise PostoptError(f"its {len(content):,} bytes cannot be decoded as a {self._channel_count}-channel image")
+            raise PostoptError(f"its {len(content):,} bytes cannot be decoded as a {self.channel_count}-channel image")
         return image
 
     def predict_image(self, image: np.ndarray, conf: float | None = None) -> list[dict[str, Any]]:
         """Return Ultralytics' `Results.summary` for one image. `conf` replaces the recipe's thresholds."""
+        arguments = drop_none({"conf": conf})
         with self._lock:
-            # `YOLOE.predict` would drop the predictor.
-            (results,) = Model.predict(
-                self._model, image, predictor=self._predictor_class, verbose=False, **drop_none({"conf": conf})
-            )
+            (results,) = self.model.predict(image, predictor=self.predictor_class, verbose=False, **arguments)
         return results.summary(decimals=_DECIMALS)
