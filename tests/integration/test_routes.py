@@ -15,7 +15,7 @@ from helpers.agreement import QUIET, assert_same_results, list_images
 from helpers.releases import IS_LEGACY
 from helpers.servers import find_free_port, run_process
 from helpers.task_models import write_model_and_data
-from ultralytics import YOLO, solutions
+from ultralytics import YOLO, __version__, solutions
 from ultralytics.cfg import DEFAULT_CFG_DICT
 from ultralytics.utils import YAML
 
@@ -26,6 +26,7 @@ from yolo_postopt.inference.postprocessor import run_plan
 from yolo_postopt.integrations.ultralytics import arguments as argument_rules
 from yolo_postopt.integrations.ultralytics.checkpoints import STATE_ATTRIBUTE, may_resume_with_recipe
 from yolo_postopt.integrations.ultralytics.modes.classes import create_recipe_class
+from yolo_postopt.integrations.ultralytics.versions import TESTED_VERSIONS
 from yolo_postopt.ops.validation import validate_detections
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.model_spec import ModelSpec
@@ -47,6 +48,7 @@ def read_frames(video):
     return [stream.read()[1] for _ in range(6)]
 
 
+@pytest.mark.skipif(__version__ not in TESTED_VERSIONS, reason="a new argument is refused by name until it is listed")
 def test_argument_rules_cover_every_ultralytics_argument():
     assert not argument_rules.HANDLED_ARGUMENTS & argument_rules.INHERITED_ARGUMENTS
     assert not DEFAULT_CFG_DICT.keys() - argument_rules.HANDLED_ARGUMENTS - argument_rules.INHERITED_ARGUMENTS

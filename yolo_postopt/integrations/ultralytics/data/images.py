@@ -80,6 +80,11 @@ def get_batch_transforms(batch: dict[str, Any]) -> list[ImageTransform]:
     input_shape = tuple(batch["img"].shape[2:])
     transforms = []
     for (height, width), ((gain_y, gain_x), padding) in zip(batch["ori_shape"], batch["ratio_pad"], strict=True):
-        resized_size = round(width * gain_x), round(height * gain_y)
-        transforms.append(_create_transform((0, 0, width, height), resized_size, tuple(padding), input_shape))
+        transform = _create_transform(
+            crop=(0, 0, width, height),
+            resized_size=(round(width * gain_x), round(height * gain_y)),
+            padding=tuple(padding),
+            input_shape=input_shape,
+        )
+        transforms.append(transform)
     return transforms
