@@ -67,9 +67,7 @@ def main() -> int:
         paths = sorted(
             {*PACKAGE.glob("*.py"), *PACKAGE.glob("sources/*.py"), *UPSTREAM.parent.rglob("*.py")} - {UPSTREAM}
         )
-        print(
-            f"{UPSTREAM.name} has {len(upstream_names)} private names of Ultralytics: {', '.join(sorted(upstream_names))}"
-        )
+        print(f"The private names of Ultralytics in {UPSTREAM.name}: {', '.join(sorted(upstream_names))}")
     violations = [(path, *use) for path in paths for use in find_foreign_names(path, upstream_names)]
     for path, line, name in violations:
         print(f"{path}:{line}: the private name {name} belongs in {UPSTREAM.name}")

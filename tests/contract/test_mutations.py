@@ -46,6 +46,7 @@ MUTATIONS = {
                 "self.postprocess(preds, im, self.batch[1])",
                 "self.postprocess(preds, im, self.batch[1], step=0)",
             ),
+            ("models/yolo/detect/predict.py", "img, orig_imgs, **kwargs):", "img, orig_imgs, step=0, **kwargs):"),
             ("engine/model.py", 'custom = {"rect": True}', 'custom = {"rect": True, "min_area": 0}'),
         ],
         slow_features=("export", "train", "solutions"),
@@ -99,9 +100,7 @@ MUTATIONS = {
         ("export",),
     ),
     "renamed sampling of tracker features": Mutation([rename("_track_features")], {"track", "solutions"}),
-    "renamed feature maps": Mutation(
-        [("**/*.py", "._feats", "._maps"), ("**/*.py", '"_feats"', '"_maps"')], {"track", "solutions"}
-    ),
+    "renamed feature maps": Mutation([("**/*.py", "._feats", "._maps"), ("**/*.py", '"_feats"', '"_maps"')], {"track"}),
     "renamed matching of a validator": Mutation([rename("_process_batch")], NEEDS_VAL),
     "changed integration of AP": Mutation([("utils/metrics.py", "_AP_X)].mean()", "_AP_X)][1:].mean()")], {"tune"}),
     "renamed postprocess of predictors": Mutation(

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import ultralytics
-from helpers.agreement import assert_same_results, list_images
+from helpers.agreement import assert_same_results, get_task_map, list_images
 from ultralytics import YOLO
 from ultralytics.engine.validator import BaseValidator
 from ultralytics.utils import metrics
@@ -19,6 +19,8 @@ import yolo_postopt
 from yolo_postopt import PostoptError
 from yolo_postopt.integrations.ultralytics import versions
 from yolo_postopt.integrations.ultralytics.probes import features
+from yolo_postopt.integrations.ultralytics.probes.network import create_probe_input
+from yolo_postopt.structures.model_spec import TASKS
 
 ROOT = Path(__file__).parents[2]
 
@@ -98,6 +100,14 @@ def test_probe_runs_once_and_leaves_no_trace(weights, data, untested_release):
         features._causes.clear()  # as in a new process
     assert untested_release == ["probe_val", "probe_predict"]
     assert [path.name for path in Path.cwd().iterdir()] == ["probes"]
+
+
+@pytest.mark.skipif(ultralytics.__version__ not in versions.TESTED_VERSIONS, reason="its heads may differ")
+@pytest.mark.parametrize("task", TASKS)
+def test_probe_input_has_both_matches_and_errors(registered, task):
+    with create_probe_input(task) as probe_input:
+        task_map = get_task_map(probe_input.validate())
+    assert 0.02 < task_map < 0.95
 
 
 def test_failed_probe_is_not_stored(registered, untested_release, monkeypatch):

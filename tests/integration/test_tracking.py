@@ -66,6 +66,14 @@ def test_tracking_streams_that_run_in_turn_are_equal(weights, video, tuned, rout
         assert_same_results(actual, expected)
 
 
+def test_recipe_call_leaves_plain_tracking_stream_unchanged(weights, video, tuned):
+    model = YOLO(weights)
+    stream = model.track(video, stream=True)
+    first_results = next(stream)
+    assert len(model.predict(first_results.orig_img, postprocess=tuned.replace(max_det=1))[0]) == 1
+    assert_same_results([first_results, *stream], YOLO(weights).track(video))
+
+
 def test_advice_on_reidentification_with_several_passes_can_be_followed(weights, video):
     config = YAML.load(check_yaml("botsort.yaml"))
     YAML.save("tracker.yaml", config | {"with_reid": True})

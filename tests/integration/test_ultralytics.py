@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -152,6 +153,42 @@ def test_validator_class_works_without_register(model, data, monkeypatch):
     assert model.val(data=data, validator=yolo_postopt.validator(FIXED_INPUT), conf=0.3, **QUIET).box.map == expected
     with pytest.raises(PostoptError, match="task='detect'"):
         model.val(data=data, validator=yolo_postopt.validator("nms", task="pose"))
+
+
+FIRST_CALL_SCRIPT = """
+import json, sys, ultralytics, yolo_postopt
+from yolo_postopt import PostoptError, Recipe
+weights, image = sys.argv[1:]
+recipe = Recipe(input={"imgsz": 224}, steps=["nms"], conf=0.9)
+model = ultralytics.YOLO(weights)
+unwrapped_predict = model.predict  # as in a program's first call, which looks the method up before its arguments
+results = [unwrapped_predict(image, predictor=yolo_postopt.predictor(recipe), conf=0.3), model.predict(image)]
+model.predictor = None
+results.append(unwrapped_predict(image, predictor=yolo_postopt.predictor(recipe)))
+try:
+    model.predictor = None
+    unwrapped_predict(image, predictor=yolo_postopt.predictor(recipe), imgsz=320)
+except PostoptError as error:
+    print(error)
+print(json.dumps([result.boxes.conf.tolist() for (result,) in results]))
+"""
+
+
+def test_first_call_with_predictor_class_honors_its_arguments(model, weights, files, command):
+    output = command(sys.executable, "-c", FIRST_CALL_SCRIPT, weights, files[0]).stdout
+    assert "requires imgsz=224" in output
+    recipe = Recipe(input={"imgsz": 224}, steps=["nms"], conf=0.9)
+    calls = {"postprocess": recipe, "conf": 0.3}, {}, {"postprocess": recipe}
+    for scores, arguments in zip(json.loads(output.splitlines()[-1]), calls, strict=True):
+        assert scores == pytest.approx(model.predict(files[0], **arguments)[0].boxes.conf.tolist(), abs=1e-4)
+
+
+def test_recipe_predictor_runs_in_callback_of_plain_call(model, weights, files):
+    predictor = yolo_postopt.predictor(Recipe(steps=["nms"], max_det=1))(overrides={"model": weights, "save": False})
+    counts = []
+    model.add_callback("on_predict_batch_end", lambda _: counts.append(len(predictor(source=files[0])[0])))
+    assert len(model.predict(files[0])[0]) > 1
+    assert counts == [1]
 
 
 def test_predict_reloads_modified_recipe_file(model, files):

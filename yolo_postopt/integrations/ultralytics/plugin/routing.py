@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Generator
 from typing import Any
 
+import torch
 from ultralytics import YOLOE
 from ultralytics.engine.model import Model
 
@@ -37,7 +38,7 @@ def install_wrappers() -> None:
     wrap_method(Model, "predict", _run_predict)
     wrap_method(Model, "val", _run_val)
     wrap_method(YOLOE, "predict", _run_yoloe_predict)
-    wrap_method(YOLOE, "val", _run_val)  # it bypasses `Model.val`
+    wrap_method(YOLOE, "val", _run_yoloe_val)
 
 
 def load_recipe_class(base: type, recipe: Recipe, role: Role) -> Any:
@@ -54,15 +55,14 @@ def _has_recipe(runner_class: object) -> bool:
     return isinstance(runner_class, RecipeClass)
 
 
-def _create_recipe_call(model: Model, kwargs: dict[str, Any], role: Role) -> calls.Call:
-    """Return the call for `kwargs`, and remove from them what Ultralytics must not receive."""
-    explicit_arguments = kwargs.pop(EXPLICIT_ARGUMENTS, None)
+def _create_recipe_call(model: Model, arguments: dict[str, Any], role: Role) -> calls.Call:
+    explicit_arguments = arguments.get(EXPLICIT_ARGUMENTS)
     if explicit_arguments is None:
-        merged_arguments = calls.merge_model_overrides(model, kwargs, is_val=role == "validator")
+        merged_arguments = calls.merge_model_overrides(model, arguments, is_val=role == "validator")
         explicit_arguments = calls.drop_track_conf(merged_arguments)
     # A predictor keeps its last call, which must not keep the images alive.
     explicit_arguments = {key: value for key, value in explicit_arguments.items() if key not in (role, "source")}
-    return calls.Call(recipe_class=kwargs[role], explicit_arguments=explicit_arguments)
+    return calls.Call(recipe_class=arguments[role], explicit_arguments=explicit_arguments)
 
 
 def _run_val(model: Model, method: _Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -71,12 +71,19 @@ def _run_val(model: Model, method: _Method, args: tuple[Any, ...], kwargs: dict[
         return method(model, *args, **kwargs)
     require_feature("val", model.task)
     call = _create_recipe_call(model, arguments, "validator")
+    kwargs.pop(EXPLICIT_ARGUMENTS, None)
     with calls.enter_call(call):
-        metrics = method(model, **arguments)
-    is_nested_call = type(model).val is not Model.val and isinstance(model.model, str)  # YOLOE passes an export on
-    if not (call.image_count or is_nested_call):
+        metrics = method(model, *args, **kwargs)
+    if not call.image_count:
         raise create_incompatibility_error("val", "it has not run the recipe's validator")
     return metrics
+
+
+def _run_yoloe_val(model: Model, method: _Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Wrap `YOLOE.val`, which bypasses `Model.val` unless the model is an export."""
+    if isinstance(model.model, torch.nn.Module):
+        return _run_val(model, method, args, kwargs)
+    return method(model, *args, **kwargs)
 
 
 def _run_yoloe_predict(model: Model, method: _Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -94,15 +101,17 @@ def _run_predict(model: Model, method: _Method, args: tuple[Any, ...], kwargs: d
     if _has_recipe(arguments.get("predictor")):
         require_feature(mode, model.task)
         call = _create_recipe_call(model, arguments, "predictor")
+        kwargs.pop(EXPLICIT_ARGUMENTS, None)
     else:
         call = _create_plain_call(model)
     _prepare_cached_predictor(model, call, arguments)
 
     with calls.enter_call(call):
-        results = method(model, **arguments)
+        results = method(model, *args, **kwargs)
     if isinstance(results, Generator):
         return _open_stream(results, model.predictor, call, mode)
-    _validate_processed(call, 1 if results is None else len(results), mode)  # the `yolo` command returns no results
+    if call.recipe_class is not None:
+        _validate_processed(call, 1 if results is None else len(results), mode)  # the `yolo` command returns none
     return results
 
 

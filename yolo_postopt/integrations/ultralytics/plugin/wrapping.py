@@ -27,10 +27,7 @@ def wrap_method(owner: type, name: str, wrapper: Wrapper) -> None:
 
 def bind_arguments(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Return all arguments of a call of `method` by name, apart from `self`."""
-    names = _list_positional_names(method)[: len(args)]
-    if len(args) > len(names) or kwargs.keys() & names:
-        inspect.signature(method).bind(None, *args, **kwargs)  # raises the usual TypeError
-    return dict(zip(names, args, strict=True)) | kwargs
+    return kwargs | dict(zip(_list_positional_names(method), args, strict=False))
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """The input of the probes: a tiny network with random weights, images of noise, and labels that it partly finds."""
 
+import math
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,14 +23,17 @@ _IMAGE_SIZE = 96
 # One image is padded and not resized, and the other is resized too.
 _IMAGE_SHAPES = ((56, 96, 3), (192, 144, 3))
 _KEYPOINT_SHAPE = [2, 3]
+_MASK_COEFFICIENT_COUNT = 32
 _HEADS: dict[str, list[Any]] = {
     "detect": ["Detect", ["nc"]],
-    "segment": ["Segment", ["nc", 32, 8]],
+    "segment": ["Segment", ["nc", _MASK_COEFFICIENT_COUNT, 8]],
     "pose": ["Pose", ["nc", "kpt_shape"]],
     "obb": ["OBB", ["nc", 1]],
 }
 _LABELS_PER_IMAGE = 12
-_WEIGHT_GAIN = 2.0  # spreads the scores over all thresholds, and the boxes over many sizes
+_WEIGHT_GAIN = 2.0  # spreads the scores over all thresholds
+_DISTANCE_BIN_COUNT = 16  # a head predicts each edge as a distribution over this many distances
+_DISTANCE_PENALTY = 3.0
 # The device is an object, because older releases hide all GPUs from the process when they parse "cpu".
 RUN_ARGUMENTS = {"imgsz": _IMAGE_SIZE, "device": torch.device("cpu"), "verbose": False, "save": False, "plots": False}
 
@@ -58,9 +63,7 @@ class ProbeInput:
         model = YOLO(self.model_path, task=self.task)
         for layer in model.model.modules():
             if isinstance(layer, torch.nn.Conv2d) and layer.weight.requires_grad:
-                torch.nn.init.normal_(layer.weight, std=_WEIGHT_GAIN * layer.weight[0].numel() ** -0.5)
-                if layer.bias is not None:
-                    torch.nn.init.zeros_(layer.bias)
+                _initialize_layer(layer)
         model.model.eval()
         return model
 
@@ -117,10 +120,25 @@ class ProbeInput:
         return np.column_stack([boxes.cls, coordinates.clamp(0, 1)])
 
 
+def _initialize_layer(layer: torch.nn.Conv2d) -> None:
+    """Draw the weights of `layer`, so that boxes and keypoints lie near their anchors, and masks are not empty."""
+    torch.nn.init.normal_(layer.weight, std=_WEIGHT_GAIN * layer.weight[0].numel() ** -0.5)
+    if layer.bias is None:  # only the output layers have one, and their sizes tell them apart
+        return
+    torch.nn.init.zeros_(layer.bias)
+    if layer.out_channels == 4 * _DISTANCE_BIN_COUNT:
+        layer.bias.data = -_DISTANCE_PENALTY * (torch.arange(_DISTANCE_BIN_COUNT) - 1.5).abs().repeat(4)
+    elif layer.out_channels == _MASK_COEFFICIENT_COUNT:
+        layer.bias.data += 2
+    elif layer.out_channels == math.prod(_KEYPOINT_SHAPE):
+        layer.weight.data *= 0.1
+
+
 @contextmanager
 def create_probe_input(task: str) -> Iterator[ProbeInput]:
     """Yield the input of a probe. Within the block, a run leaves no message, file, random draw or setting behind."""
     thread_count = torch.get_num_threads()
+    random_state = random.getstate()
     with (
         TemporaryDirectory() as directory,
         suppress_info_messages(),
@@ -133,3 +151,4 @@ def create_probe_input(task: str) -> Iterator[ProbeInput]:
             yield ProbeInput(task, Path(directory).resolve())
         finally:
             torch.set_num_threads(thread_count)
+            random.setstate(random_state)
