@@ -14,14 +14,16 @@ import cv2
 import numpy as np
 import torch
 from ultralytics import YOLO
-from ultralytics.utils import YAML
+from ultralytics.utils import LOGGER, YAML
 
 from yolo_postopt.integrations.ultralytics import upstream
+from yolo_postopt.utils.attributes import override_attribute
 from yolo_postopt.utils.logging import suppress_info_messages
 
 _IMAGE_SIZE = 96
 # One image is padded and not resized, and the other is resized too.
 _IMAGE_SHAPES = ((56, 96, 3), (192, 144, 3))
+_CLASS_COUNT = 2
 _KEYPOINT_SHAPE = [2, 3]
 _MASK_COEFFICIENT_COUNT = 32
 _HEADS: dict[str, list[Any]] = {
@@ -30,7 +32,7 @@ _HEADS: dict[str, list[Any]] = {
     "pose": ["Pose", ["nc", "kpt_shape"]],
     "obb": ["OBB", ["nc", 1]],
 }
-_LABELS_PER_IMAGE = 12
+_LABEL_STRIDE = 2  # every other box of the model is a label
 _WEIGHT_GAIN = 2.0  # spreads the scores over all thresholds
 _DISTANCE_BIN_COUNT = 16  # a head predicts each edge as a distribution over this many distances
 _DISTANCE_PENALTY = 3.0
@@ -49,7 +51,7 @@ class ProbeInput:
     def model_path(self) -> Path:
         """The YAML file that describes the network: three convolutions, and a head of one level."""
         layout = {
-            "nc": 2,
+            "nc": _CLASS_COUNT,
             "kpt_shape": _KEYPOINT_SHAPE,
             "backbone": [[-1, 1, "Conv", [8, 3, 2]] for _ in range(3)],
             "head": [[[2], 1, *_HEADS[self.task]]],
@@ -98,7 +100,7 @@ class ProbeInput:
             (self.directory / name).mkdir()
         for index, results in enumerate(self.predict(self.images)):
             cv2.imencode(".png", results.orig_img)[1].tofile(self.directory / f"images/{index}.png")
-            np.savetxt(self.directory / f"labels/{index}.txt", self._create_labels(results[:_LABELS_PER_IMAGE]), "%g")
+            np.savetxt(self.directory / f"labels/{index}.txt", self._create_labels(results[::_LABEL_STRIDE]), "%g")
         path = self.directory / "data.yaml"
         splits = {"path": str(self.directory), "train": "images", "val": "images"}
         YAML.save(path, splits | {"names": self.model.names, "kpt_shape": _KEYPOINT_SHAPE})
@@ -132,6 +134,8 @@ def _initialize_layer(layer: torch.nn.Conv2d) -> None:
         layer.bias.data += 2
     elif layer.out_channels == math.prod(_KEYPOINT_SHAPE):
         layer.weight.data *= 0.1
+    elif layer.out_channels == _CLASS_COUNT:  # without this offset, one sign of the activations decides all scores
+        layer.weight.data -= layer.weight.data.mean(1, keepdim=True)
 
 
 @contextmanager
@@ -141,7 +145,8 @@ def create_probe_input(task: str) -> Iterator[ProbeInput]:
     random_state = random.getstate()
     with (
         TemporaryDirectory() as directory,
-        suppress_info_messages(),
+        suppress_info_messages(),  # which hides progress bars too
+        override_attribute(LOGGER, "disabled", True),
         upstream.disable_analytics(),
         torch.inference_mode(False),
         torch.random.fork_rng(devices=[]),
