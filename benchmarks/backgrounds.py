@@ -83,7 +83,7 @@ def capture_backgrounds(dataset_name, kind, split, weights_name=None, arguments=
 
     def generate_batches(_):
         source = ModelSource.load([weights], data, config=TuningConfig(), arguments=arguments)
-        runner = MultiViewRunner(source.model_split.adapter, view_space.views)
+        runner = MultiViewRunner.from_views(source.model_split.adapter, view_space.views)
         images = list(GENERATORS[kind](dataset_name, split))
         for start in range(0, len(images), BATCH_SIZE):
             batch = images[start : start + BATCH_SIZE]

@@ -30,7 +30,6 @@ from yolo_postopt.evaluation.matching import Matches, match_detections
 from yolo_postopt.evaluation.protocols.tasks import BoxProtocol
 from yolo_postopt.evaluation.replay import Evaluation, Replay
 from yolo_postopt.graph.spec import raise_low_scores
-from yolo_postopt.inference.decoding import unpack_rows
 from yolo_postopt.inference.plan import Mode
 from yolo_postopt.integrations.ultralytics.export.check import convert_results
 from yolo_postopt.objectives.definitions import create_objective
@@ -60,6 +59,22 @@ session = onnxruntime.InferenceSession(sys.argv[1])
 inputs = (letterbox_image(cv2.imread(file), *session.get_inputs()[0].shape[2:])[0] for file in sys.argv[2:])
 sys.stdout.buffer.write(pickle.dumps([session.run(None, {"images": tensor})[0][0] for tensor in inputs]))
 """
+
+
+def unpack_rows(rows, spec, transform):
+    """Return a graph's output for one image as clipped detections in the original image, without masks."""
+    rows = rows[: np.count_nonzero(rows[:, 4])]
+    input_boxes = rows[:, [0, 1, 2, 3, 6]] if spec.task == "obb" else rows[:, :4]
+    detections = Detections(
+        np.array([0, len(rows)]),
+        boxes=transform.map_boxes_to_image(input_boxes),
+        scores=rows[:, 4].copy(),
+        classes=rows[:, 5].astype(np.int64),
+    )
+    if spec.keypoint_shape is not None:
+        keypoints = rows[:, 6:].reshape(len(rows), *spec.keypoint_shape)
+        detections.keypoints = np.dstack([transform.map_points_to_image(keypoints[..., :2]), keypoints[..., 2:]])
+    return detections.clip(np.array([transform.image_region[2:]], np.float32))
 
 
 class Case:

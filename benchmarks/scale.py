@@ -14,7 +14,7 @@ from yolo_postopt.evaluation.storage import load_capture, save_capture
 from yolo_postopt.structures.model_spec import DEFAULT_IOU
 from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.runner import run_study
-from yolo_postopt.study.search.view_space import ViewSearchSpace
+from yolo_postopt.study.spaces.view_space import ViewSearchSpace
 
 IMAGE_COUNTS = (5_000, 50_000)
 BATCH_SIZE = 250

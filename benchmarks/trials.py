@@ -17,7 +17,7 @@ from yolo_postopt import Recipe
 from yolo_postopt.evaluation.metrics.average_precision import compute_average_precision
 from yolo_postopt.evaluation.replay import Replay
 from yolo_postopt.evaluation.resampling import ResamplingWeights
-from yolo_postopt.integrations.ultralytics.compatibility import prepare_ground_truth
+from yolo_postopt.integrations.ultralytics.upstream import prepare_ground_truth
 from yolo_postopt.structures.model_spec import DEFAULT_IOU
 from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.runner import run_study

@@ -88,7 +88,7 @@ def tune_callback(**options: Any) -> Callable[[Any], None]:
     Raises:
         PostoptError: If an option is invalid.
     """
-    from yolo_postopt.integrations.mlflow.store import disable_telemetry
+    from yolo_postopt.integrations.mlflow.environment import disable_telemetry
     from yolo_postopt.options import StudyOptions
 
     StudyOptions.parse(options).get_ultralytics_arguments()
@@ -241,7 +241,7 @@ def _prepare_training_recipe(kwargs: dict[str, Any], postprocess: Any) -> tuple[
 
 
 def _run_train(model: Any, method: _Method, postprocess: Any, kwargs: dict[str, Any]) -> Any:
-    from yolo_postopt.integrations.mlflow.store import disable_telemetry, hide_run_links
+    from yolo_postopt.integrations.mlflow.environment import disable_telemetry, hide_run_links
 
     previous_state = training.read_state(model, kwargs.get("resume"))
     if postprocess is None:

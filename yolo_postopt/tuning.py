@@ -9,7 +9,8 @@ from typing import Any
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.integrations.mlflow.bundle import ModelBundle, create_bundle
 from yolo_postopt.integrations.mlflow.runs import get_library_versions
-from yolo_postopt.integrations.mlflow.studies import SavedStudy
+from yolo_postopt.integrations.mlflow.store import StoreError
+from yolo_postopt.integrations.mlflow.studies import log_study, read_study_record
 from yolo_postopt.integrations.ultralytics.settings import is_mlflow_enabled
 from yolo_postopt.integrations.ultralytics.versions import require_ultralytics
 from yolo_postopt.objectives.definitions import create_objective
@@ -186,7 +187,7 @@ def _save_outcome(outcome: StudyOutcome, *, source: CaptureSource, options: Tune
     LOGGER.info(format_study(results, recipe))
     if options.plots:
         from yolo_postopt.report.html.page import render_report
-        from yolo_postopt.study.diagnostics import compute_diagnostics
+        from yolo_postopt.study.diagnostics.collection import compute_diagnostics
 
         baseline = outcome.view_space.create_baseline()
         diagnostics = compute_diagnostics(outcome, options.seed)
@@ -204,7 +205,10 @@ def _format_closing_message(results: StudyResults, directory: Path) -> str:
 
 
 def _log_study(directory: Path, bundle: ModelBundle | None, options: TuneOptions) -> None:
-    if failure := SavedStudy(directory, log_images=options.log_images).log(bundle, options.register_model):
+    record = read_study_record(directory, log_images=options.log_images)
+    try:
+        log_study(record, bundle, options.register_model)
+    except StoreError as failure:
         names = options.list_changed_options(list(StudyLoggingOptions.list_options()))
         arguments = {name: getattr(options, name) for name in names}
         command = format_command("yolo-postopt upload", study=directory, **arguments)

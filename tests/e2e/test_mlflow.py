@@ -20,7 +20,7 @@ from yolo_postopt import PostoptError, Recipe
 from yolo_postopt.demo.scenes import write_dataset
 from yolo_postopt.integrations.mlflow.experiments import get_experiment_name, open_experiment
 from yolo_postopt.integrations.mlflow.parameters import format_recipe_parameters
-from yolo_postopt.study.search.step_space import SearchSpace
+from yolo_postopt.study.spaces.step_space import SearchSpace
 from yolo_postopt.uploading import upload
 from yolo_postopt.utils.logging import LOGGER
 
@@ -52,7 +52,9 @@ def test_study_logs_one_run_with_ten_child_runs(weights, data):
     assert params["recipe/steps"].split(" + ") == [step.name for step in study.recipe.steps]
     assert (params["recipe/conf"], params["recipe/input/imgsz"]) == (str(study.recipe.conf), "192")
     assert "methods" not in params
-    assert SearchSpace(path=next(Path("mlruns").rglob("search_space.yaml"))).to_dict() == SearchSpace().to_dict()
+    assert (
+        SearchSpace.load(path=next(Path("mlruns").rglob("search_space.yaml"))).to_dict() == SearchSpace.load().to_dict()
+    )
     (dataset,) = (item.dataset for item in run.inputs.dataset_inputs)
     assert dataset.name == f"{Path(data).parent.name}/data.yaml (val)"
     assert dataset.digest == study.results["fingerprints"]["data"]

@@ -70,8 +70,9 @@ def check_tune(load_model, data):
 
 
 def check_export(load_model, data):
-    from helpers.agreement import list_images
     from ultralytics import YOLO
+
+    from helpers.agreement import list_images
 
     earlier_export = Path("model.onnx")
     earlier_export.write_text("an earlier export")
@@ -91,8 +92,9 @@ def check_train(load_model, data):
 
 
 def check_solutions(load_model, data):
-    from helpers.agreement import list_images
     from ultralytics.solutions import ObjectCounter
+
+    from helpers.agreement import list_images
 
     counter = ObjectCounter(model="model.pt", postprocess=ONE_BOX, tracker="bytetrack.yaml", verbose=False)
     counter(cv2.imread(list_images(data)[0]))

@@ -8,7 +8,7 @@ from yolo_postopt.report.verdict import add_conclusion_text
 from yolo_postopt.study.capture_provider import SplitRole
 from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.runner import run_study
-from yolo_postopt.study.search.view_space import ViewSearchSpace
+from yolo_postopt.study.spaces.view_space import ViewSearchSpace
 from yolo_postopt.study.summary import summarize_evaluation
 
 TUNING_CAPTURE = create_noisy_capture(0, 120)

@@ -130,7 +130,7 @@ def test_conveyor_video_counts_as_more_than_one_image(weights, recipe, images):
 
 
 def test_long_source_is_sampled_evenly(images):
-    source = FrameSource(write_video(images), 8)
+    source = FrameSource.open(write_video(images), 8)
     assert [frame.number for frame in source.generate_frames(1)] == list(range(1, 24, 3))
 
 

@@ -24,7 +24,7 @@ from yolo_postopt.evaluation.capture import Capture
 from yolo_postopt.evaluation.error_analysis import ErrorAnalysis, ErrorType
 from yolo_postopt.structures.candidates import Candidates
 from yolo_postopt.structures.model_spec import ModelSpec
-from yolo_postopt.study import diagnostics
+from yolo_postopt.study.diagnostics import collection
 from yolo_postopt.study.diagnostics.trials import compute_importances
 
 FAST_OPTIONS = {"trials": 14, "mlflow": False}
@@ -134,7 +134,7 @@ def test_report_of_coco_files_has_no_images(browser):
 
 
 def test_report_states_sample_size_of_large_capture(browser, weights, data, monkeypatch):
-    monkeypatch.setattr(diagnostics, "MAX_IMAGES", 25)
+    monkeypatch.setattr(collection, "MAX_IMAGES", 25)
     study = yolo_postopt.tune(weights, data, **FAST_OPTIONS | {"trials": 4})
     with open_report(browser, study) as page:
         assert "a random 25 of the 40 images" in page.inner_text("#errors")

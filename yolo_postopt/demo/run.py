@@ -56,8 +56,8 @@ def _export_with_recipe(model: Path, data: Path, study: Study) -> str | None:
         LOGGER.info('The demo ends with an export if ONNX is installed: pip install ".[export]"')
         return None
     from yolo_postopt.exporting import export_model
-    from yolo_postopt.integrations.ultralytics.analytics import disable_analytics
     from yolo_postopt.integrations.ultralytics.model.loading import load_model
+    from yolo_postopt.integrations.ultralytics.upstream import disable_analytics
 
     recipe_path = model.with_name("recipe.yaml")
     command = format_command("yolo export", model=model, format="onnx", data=data, postprocess=recipe_path)

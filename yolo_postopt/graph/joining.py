@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -19,6 +18,7 @@ from torch.jit import _serialization, _trace
 from yolo_postopt.graph.postprocessor import GraphPostprocessor
 from yolo_postopt.graph.spec import GraphSpec
 from yolo_postopt.graph.views import NetworkOutput
+from yolo_postopt.utils.attributes import override_attribute
 
 MIN_OPSET = 13
 _OPENVINO_OPSET = 17
@@ -170,7 +170,7 @@ def run_openvino_in_32_bits() -> Iterator[None]:
     def compile_in_32_bits(core: Any, model: Any, device_name: str, config: Mapping[str, Any]) -> Any:
         return compile_model(core, model, device_name, {**config, "INFERENCE_PRECISION_HINT": "f32"})
 
-    with patch.object(openvino.Core, "compile_model", compile_in_32_bits):
+    with override_attribute(openvino.Core, "compile_model", compile_in_32_bits):
         yield
 
 

@@ -35,7 +35,6 @@ class ForwardOutput:
         values: The contiguous float32 output, laid out as `spec` says.
         prototypes: For a segment model, the mask prototypes, as a tensor on the model's device.
         kept_anchors: The original index of each column of `values`, if low-confidence anchors were dropped.
-        detections: The image's final detections, in place of the three above, if the plan has run on the device.
     """
 
     image: int
@@ -45,7 +44,6 @@ class ForwardOutput:
     values: np.ndarray = None  # type: ignore[assignment]
     prototypes: Any = None
     kept_anchors: np.ndarray | None = None
-    detections: Detections | None = None
 
 
 def decode_outputs(
@@ -89,22 +87,6 @@ def _list_nms_free_views(outputs: Sequence[ForwardOutput]) -> tuple[int, ...]:
         if output.image == previous.image and output.view_index == previous.view_index:
             view_indices.discard(output.view_index)
     return tuple(sorted(view_indices))
-
-
-def unpack_rows(rows: np.ndarray, spec: OutputSpec, transform: ImageTransform) -> Detections:
-    """Return a graph's output for one image as clipped detections in the original image, without masks."""
-    rows = rows[: np.count_nonzero(rows[:, 4])]
-    input_boxes = rows[:, [0, 1, 2, 3, 6]] if spec.task == "obb" else rows[:, :4]
-    detections = Detections(
-        np.array([0, len(rows)]),
-        boxes=transform.map_boxes_to_image(input_boxes),
-        scores=rows[:, 4].copy(),
-        classes=rows[:, 5].astype(np.int64),
-    )
-    if spec.keypoint_shape is not None:
-        keypoints = rows[:, 6:].reshape(len(rows), *spec.keypoint_shape)
-        detections.keypoints = np.dstack([transform.map_points_to_image(keypoints[..., :2]), keypoints[..., 2:]])
-    return detections.clip(np.array([transform.image_region[2:]], np.float32))
 
 
 def _merge_passes(

@@ -13,10 +13,10 @@ from yolo_postopt.checks.drift.observations import Observation, ObservedSource, 
 from yolo_postopt.evaluation.image_statistics import get_pixel_side
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.inference.plan import Mode, Plan, compile_recipe
-from yolo_postopt.inference.postprocessor import postprocess_outputs
 from yolo_postopt.integrations.ultralytics.data.frames import Frame, FrameSource
 from yolo_postopt.integrations.ultralytics.model import loading
 from yolo_postopt.integrations.ultralytics.model.runner import MultiViewRunner
+from yolo_postopt.integrations.ultralytics.probes.features import require_feature
 from yolo_postopt.structures.class_map import ClassMap
 from yolo_postopt.utils.files import PathLike
 from yolo_postopt.utils.logging import create_progress_bar
@@ -47,6 +47,7 @@ class ImageObserver:
         model_arguments = dict(arguments)
         selection = model_arguments.pop("classes", None)
         model = loading.load_model(model, arguments.get("task"))
+        require_feature("predict", model.task)
         adapter, adapted_recipe = loading.load_adapter_for_recipe(model, recipe, model_arguments)
         spec = adapter.create_model_spec(adapted_recipe)
         names = spec.names or ()
@@ -61,7 +62,7 @@ class ImageObserver:
             max_det=arguments.get("max_det"),
         )
         return cls(
-            runner=MultiViewRunner(adapter, adapted_recipe.resolve_views()),
+            runner=MultiViewRunner.from_views(adapter, adapted_recipe.resolve_views()),
             plan=plan,
             score_thresholds=score_thresholds,
             names=names,
@@ -70,12 +71,11 @@ class ImageObserver:
         )
 
     def observe_frame(self, frame: Frame) -> Observation:
-        outputs = self.runner.run([frame.pixels], self.plan.candidate_filter.min_score)
         return Observation.from_pixels(
             frame.pixels,
             file=str(frame.file),
             frame=frame.number,
-            detections=postprocess_outputs(self.plan, outputs),
+            detections=self.runner.detect([frame.pixels], self.plan),
             pixel_side=self.pixel_side,
         )
 
@@ -92,7 +92,7 @@ def observe_source(source: PathLike, *, model: Any, recipe: Recipe, arguments: M
     Raises:
         PostoptError: If `source` is invalid, or the recipe does not fit the model.
     """
-    frame_source = FrameSource(source, DRIFT.max_images)
+    frame_source = FrameSource.open(source, DRIFT.max_images)
     observer = ImageObserver.load(model, recipe, arguments)
     frames = islice(frame_source.generate_frames(observer.channel_count), DRIFT.max_images)
     frame_count = math.ceil(frame_source.total_count / frame_source.stride)

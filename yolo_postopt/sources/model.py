@@ -106,7 +106,7 @@ class ModelSource(CaptureSource):
         )
 
     def validate_config(self, config: InferenceConfig) -> None:
-        MultiViewRunner(self.model_split.adapter, config.views)  # rejects members and views that cannot run
+        MultiViewRunner.from_views(self.model_split.adapter, config.views)  # rejects members and views that cannot run
 
     def load_capture(self, config: InferenceConfig) -> Capture:
         if config.split is SplitRole.HOLDOUT:

@@ -11,8 +11,6 @@ import numpy as np
 
 from yolo_postopt.evaluation.capture import Capture
 from yolo_postopt.inference.deployment import Recipe
-from yolo_postopt.inference.export_limits import STATIC_FORMAT, select_candidate_limit
-from yolo_postopt.integrations.ultralytics.compatibility import PREDICT_IOU
 from yolo_postopt.integrations.ultralytics.data.capturing import (
     capture_split,
     measure_forward_milliseconds,
@@ -23,12 +21,14 @@ from yolo_postopt.integrations.ultralytics.data.split import Split
 from yolo_postopt.integrations.ultralytics.data.split_content import SplitContent, find_training_images
 from yolo_postopt.integrations.ultralytics.model import loading
 from yolo_postopt.integrations.ultralytics.model.adapter import ModelAdapter
+from yolo_postopt.integrations.ultralytics.probes.features import require_feature
+from yolo_postopt.integrations.ultralytics.upstream import get_predict_iou
 from yolo_postopt.objectives.config import ObjectiveConfig
 from yolo_postopt.objectives.constraints import validate_constrained_classes
-from yolo_postopt.recipe.views import CanvasView, InputConfig, View
+from yolo_postopt.recipe.views import InputConfig, View
 from yolo_postopt.sources import label_checks
 from yolo_postopt.sources.base import validate_name_limits, validate_split_size
-from yolo_postopt.sources.cache import load_or_create_capture
+from yolo_postopt.sources.cache import get_shard_directory, load_or_create_capture
 from yolo_postopt.structures.model_spec import DEFAULT_IOU, DEFAULT_MAX_DET
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.files import compute_fingerprint
@@ -64,7 +64,6 @@ class ModelSplit:
         content: The split, with the digests and groups of its images.
         training_image_count: The number of the split's images that have a byte copy in the data's `train` split.
         do_names_agree: Whether a class name confirms that the labels belong to the model.
-        export_format: The format whose fixed input shape all views run on; None for rectangular inputs.
         ray_address: The address of the Ray cluster that runs the forward passes; None for this process.
     """
 
@@ -78,7 +77,6 @@ class ModelSplit:
     content: SplitContent
     training_image_count: int
     do_names_agree: bool
-    export_format: str | None
     ray_address: str | None
 
     @classmethod
@@ -92,7 +90,6 @@ class ModelSplit:
         arguments: Mapping[str, Any],
         required_precision: int | str | None,
         objective_config: ObjectiveConfig,
-        export_format: str | None = None,
         ray_address: str | None = None,
     ) -> Self:
         """Load a model and a split, and validate that they fit each other. The network does not run on the images.
@@ -105,7 +102,6 @@ class ModelSplit:
             arguments: The arguments that are forwarded to Ultralytics.
             required_precision: The value of `quantize=` that the model must run at; None for any.
             objective_config: The objective, whose constrained classes must be among the evaluated ones.
-            export_format: The value of `format=`.
             ray_address: The value of `ray=`.
 
         Raises:
@@ -114,6 +110,7 @@ class ModelSplit:
         members = models[1:]
         member_paths = loading.resolve_member_paths(members)
         model = loading.load_model(models[0], arguments.get("task"))
+        require_feature("tune", model.task)
         dataset = loading.load_data(data, split_name)
 
         adapter = loading.load_adapter(model, {**arguments, "data": dataset.get("yaml_file")}, dataset.get("flip_idx"))
@@ -121,7 +118,13 @@ class ModelSplit:
         adapter.warn_about_built_in_nms()
         validate_name_limits(adapter.names)
 
-        split = Split(model, adapter, dataset, split_name, _apply_fraction(arguments, split_name))
+        split = Split.load(
+            model=model,
+            adapter=adapter,
+            data=dataset,
+            name=split_name,
+            arguments=_apply_fraction(arguments, split_name),
+        )
         content = SplitContent.read(split, groups)
         validate_constrained_classes(objective_config, adapter.names, split.classes, is_single_class=split.single_cls)
         do_names_agree = _validate_class_names(split)
@@ -139,7 +142,6 @@ class ModelSplit:
             content=content,
             training_image_count=int(find_training_images(dataset, split.files, content.digests).sum()),
             do_names_agree=do_names_agree,
-            export_format=export_format,
             ray_address=ray_address,
         )
 
@@ -196,7 +198,7 @@ class ModelSplit:
         """Return a recipe without steps that has the model's input configuration, class names and `max_det`."""
         input_spec = self.adapter.input_spec
         output_spec = self.adapter.output_spec
-        is_static = self.export_format == STATIC_FORMAT
+        predict_iou = get_predict_iou()
         input_config = InputConfig(
             imgsz=input_spec.imgsz,
             channels=self.adapter.channels,
@@ -205,10 +207,10 @@ class ModelSplit:
             nms_free=output_spec.is_nms_free,
             single_cls=self.split.single_cls,
             flip_idx=output_spec.flip_idx,
-            predict_iou=None if PREDICT_IOU == DEFAULT_IOU else PREDICT_IOU,
-            rect=self.export_format is None,
+            predict_iou=None if predict_iou == DEFAULT_IOU else predict_iou,
+            rect=True,
             size_reference=max(input_spec.imgsz) if input_spec.resize_mode == "letterbox" else None,
-            max_candidates=select_candidate_limit(self.split.max_object_count) if is_static else None,
+            max_candidates=None,
         )
         max_det = None if self.split.max_det == DEFAULT_MAX_DET else self.split.max_det
         return Recipe(steps=(), input=input_config, names=self.names, max_det=max_det)
@@ -218,7 +220,10 @@ class ModelSplit:
         arguments = self.arguments
         if _has_single_fraction(arguments):
             arguments = {**arguments, "fraction": 1.0}
-        return SplitContent.read(Split(self.model, self.adapter, self.data, split_name, arguments), groups)
+        return SplitContent.read(
+            Split.load(model=self.model, adapter=self.adapter, data=self.data, name=split_name, arguments=arguments),
+            groups,
+        )
 
     def capture_views(self, views: Sequence[View]) -> Capture:
         """Return the capture of the split for `views`, or raise `PostoptError` if its labels do not fit the model."""
@@ -232,35 +237,31 @@ class ModelSplit:
     def capture_content(self, views: Sequence[View], content: SplitContent) -> Capture:
         """Return the capture of `content`, this split or one from `read_other_split`, without validating its labels."""
         split = content.split
-        resolved_views = self._resolve_views(views)
         label_fingerprint = compute_fingerprint(split.label_bytes)
 
         def generate_batches(directory: Path) -> Iterable[Capture]:
             if self.ray_address:
-                batches = capture_on_cluster(self.ray_address, split, resolved_views, directory)
+                batches = capture_on_cluster(self.ray_address, split, views, get_shard_directory(directory))
             else:
-                batches = capture_split(split, resolved_views)
+                batches = capture_split(split, views)
             return (replace(batch, label_fingerprint=label_fingerprint) for batch in batches)
 
-        capture = load_or_create_capture(self._create_cache_key(resolved_views, content), generate_batches, split.name)
+        capture = load_or_create_capture(self._create_cache_key(views, content), generate_batches, split.name)
         if capture.label_fingerprint != label_fingerprint:
             capture = replace(capture, ground_truth=read_ground_truth(split))
         return replace(capture, classes=None if split.single_cls else self.classes, groups=content.groups)
 
     def measure_views(self, views: Sequence[View]) -> dict[int, float]:
         """Return the milliseconds of each view's forward passes, by view index."""
-        return measure_forward_milliseconds(self.split, self._resolve_views(views))
+        return measure_forward_milliseconds(self.split, views)
 
-    def _resolve_views(self, views: Sequence[View]) -> Sequence[View]:
-        return list(map(CanvasView.from_view, views)) if self.export_format else views
-
-    def _create_cache_key(self, resolved_views: Sequence[View], content: SplitContent) -> dict[str, Any]:
+    def _create_cache_key(self, views: Sequence[View], content: SplitContent) -> dict[str, Any]:
         adapter = self.adapter
         has_masks = adapter.output_spec.task == "segment"  # a capture holds their overlaps with the labels instead
         return self.identity | {
             "data": content.compute_fingerprint() if has_masks else compute_fingerprint(content.digests),
             "selected_classes": content.split.classes,
-            "views": [view.model_dump(mode="json") for view in resolved_views],
+            "views": [view.model_dump(mode="json") for view in views],
             "network": [
                 adapter.output_spec,
                 adapter.input_spec,

@@ -13,7 +13,7 @@ from yolo_postopt.objectives.config import ObjectiveConfig
 from yolo_postopt.sources.model_split import ModelSplit
 from yolo_postopt.structures.model_spec import DEFAULT_MIN_SCORE
 from yolo_postopt.study.config import SplitOptions
-from yolo_postopt.study.search.view_space import ViewSearchSpace
+from yolo_postopt.study.spaces.view_space import ViewSearchSpace
 from yolo_postopt.utils.errors import PostoptError
 
 
@@ -95,7 +95,7 @@ def _adapt_recipe(recipe: Recipe, model_split: ModelSplit) -> Recipe:
     adapter = model_split.adapter
     adapter.reserve_detections(recipe.max_det)
     compile_recipe(adapter.adapt_recipe(recipe, {}), adapter.create_model_spec(), Mode.VAL)
-    MultiViewRunner(adapter, recipe.resolve_views())  # rejects members and views that cannot run
+    MultiViewRunner.from_views(adapter, recipe.resolve_views())  # rejects members and views that cannot run
 
     floor = recipe.input_config.floor
     if floor is not None and floor < DEFAULT_MIN_SCORE:

@@ -12,7 +12,7 @@ from typing_extensions import Doc
 from yolo_postopt.inference.export_limits import EXPORT_FORMATS, STATIC_FORMAT, parse_export_format
 from yolo_postopt.objectives.config import ObjectiveConfig
 from yolo_postopt.recipe.views import Padding
-from yolo_postopt.study.search.step_space import SearchSpace, list_defaults, list_methods
+from yolo_postopt.study.spaces.step_space import SearchSpace, list_defaults, list_methods
 from yolo_postopt.utils.errors import PostoptError
 from yolo_postopt.utils.options import Options
 from yolo_postopt.utils.validation import CaseInsensitive, Fraction, Name, Positive, parse_list
@@ -120,7 +120,7 @@ class TuningConfig(ObjectiveConfig, SplitOptions):
         """Return the steps and ranges to search. `stored_settings` are the settings of a study that is resumed."""
         path = None if self.space is None else Path(self.space)
         stored = stored_settings["methods"] if stored_settings else None
-        return SearchSpace(self.methods, path, is_static=self.format == STATIC_FORMAT, stored=stored)
+        return SearchSpace.load(self.methods, path, is_static=self.format == STATIC_FORMAT, stored=stored)
 
     def to_settings(self, stored_settings: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Return the options that determine the trials, as JSON values."""

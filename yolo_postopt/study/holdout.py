@@ -15,8 +15,8 @@ from yolo_postopt.study.capture_provider import CaptureProvider, SplitRole
 from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.finalization import Alternatives, FinalRecipe
 from yolo_postopt.study.results import HoldoutResult
-from yolo_postopt.study.search.view_space import ViewSearchSpace
 from yolo_postopt.study.selection import ESTIMATED_METRICS
+from yolo_postopt.study.spaces.view_space import ViewSearchSpace
 from yolo_postopt.study.summary import summarize_classes, summarize_evaluation
 from yolo_postopt.study.verdict import HoldoutEvidence
 

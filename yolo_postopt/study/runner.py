@@ -40,8 +40,8 @@ from yolo_postopt.study.results import (
 from yolo_postopt.study.search.optimizer import Search, SearchResult, TrialCallback
 from yolo_postopt.study.search.storage import open_optuna_study
 from yolo_postopt.study.search.trials import Trial
-from yolo_postopt.study.search.view_space import ViewSearchSpace
 from yolo_postopt.study.selection import ESTIMATED_METRICS, Selection, TrialSelector
+from yolo_postopt.study.spaces.view_space import ViewSearchSpace
 from yolo_postopt.study.summary import compute_padding_gain, summarize_classes, summarize_passes
 from yolo_postopt.study.trust import estimate_trust
 from yolo_postopt.study.verdict import (

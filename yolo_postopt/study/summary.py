@@ -14,8 +14,8 @@ from yolo_postopt.structures.class_map import look_up_classes
 from yolo_postopt.study.evaluator import TrialConfig
 from yolo_postopt.study.results import ClassMetrics, ClassResult, Metrics, PassResult, TrialResult
 from yolo_postopt.study.search.trials import Trial, list_view_trials
-from yolo_postopt.study.search.view_space import ViewSearchSpace
 from yolo_postopt.study.selection import TrialSelector
+from yolo_postopt.study.spaces.view_space import ViewSearchSpace
 
 
 def summarize_evaluation(evaluation: Evaluation, capture: Capture, objective: Objective) -> Metrics:

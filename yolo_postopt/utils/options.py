@@ -145,7 +145,8 @@ def accept_options(
         entries = (_DOCSTRING_WRAPPER.fill(f"{name}: {option.description}") for name, option in options.items())
         summary, separator, sections = (inspect.getdoc(function) or "").partition("\n\nReturns:")
         wrapper: Any = call_with_options
-        wrapper.__doc__ = f"{summary}\n\nArgs:\n" + "\n".join(entries) + separator + sections
+        arguments_section = "\n\nArgs:\n" + "\n".join(entries) if options else ""
+        wrapper.__doc__ = summary + arguments_section + separator + sections
         wrapper.__signature__ = signature.replace(return_annotation=inspect.signature(function).return_annotation)
         wrapper.format_help = functools.partial(_format_help, function.__name__, summary, options)
         return call_with_options

@@ -65,7 +65,7 @@ def test_views_are_averaged_by_weight(weight, expected):
 
 
 def test_tracker_receives_withheld_boxes_under_their_threshold():
-    scale = TrackerScoreScale(np.array([0.1], np.float32), SimpleNamespace(new_track_thresh=0.25))
+    scale = TrackerScoreScale.from_config(np.array([0.1], np.float32), SimpleNamespace(new_track_thresh=0.25))
     plan = compile_recipe(RECIPE, CAPTURE.model_spec, Mode.PREDICT, conf=tuple(scale.min_scores.tolist()))
     detections = run_plan(plan, CAPTURE.candidates)
     assert detections.is_withheld.tolist() == [False, False, True, True]

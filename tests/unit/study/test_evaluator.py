@@ -9,8 +9,8 @@ from yolo_postopt.objectives.definitions import create_objective
 from yolo_postopt.study.config import TuningConfig
 from yolo_postopt.study.evaluator import Evaluator, TrialScores
 from yolo_postopt.study.search.optimizer import Search
-from yolo_postopt.study.search.view_space import ViewSearchSpace
 from yolo_postopt.study.selection import TrialSelector
+from yolo_postopt.study.spaces.view_space import ViewSearchSpace
 
 CONFIG = TuningConfig(objective="f1", methods=["nms"], sampler="grid")
 RESAMPLE_COUNT = 6

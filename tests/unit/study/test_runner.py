@@ -13,7 +13,7 @@ from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.report.console import create_results_table, describe_recipe
 from yolo_postopt.structures.model_spec import ModelSpec
 from yolo_postopt.study import runner
-from yolo_postopt.study.search.step_space import list_methods
+from yolo_postopt.study.spaces.step_space import list_methods
 
 LARGE_TEST_CAPTURE = create_noisy_capture(1, 400)
 

@@ -20,7 +20,7 @@ from yolo_postopt.ops.validation import validate_fraction
 from yolo_postopt.utils.errors import PostoptError
 
 with require_ultralytics():
-    from yolo_postopt.integrations.ultralytics.modes.serving import ImagePredictor
+    from yolo_postopt.integrations.ultralytics.serving import ImagePredictor
 
 _INPUT_COLUMN = "image"
 _OUTPUT_COLUMN = "detections"
@@ -113,5 +113,5 @@ class RecipeModel:
 def _load_pyfunc(data_path: str, model_config: Mapping[str, str]) -> RecipeModel:
     """The entry point of MLflow's `loader_module` protocol."""
     recipe = Recipe.load(Path(data_path, RECIPE_FILE))
-    predictor = ImagePredictor(Path(data_path, model_config["weights"]), model_config["task"], recipe)
+    predictor = ImagePredictor.load(Path(data_path, model_config["weights"]), model_config["task"], recipe)
     return RecipeModel(predictor, str(Path(data_path).resolve()), model_config)

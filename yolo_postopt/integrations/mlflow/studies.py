@@ -19,7 +19,7 @@ from yolo_postopt.integrations.mlflow.parameters import (
     list_metrics,
     select_class_metrics,
 )
-from yolo_postopt.integrations.mlflow.store import MlflowStore, StoreError
+from yolo_postopt.integrations.mlflow.store import MlflowStore
 from yolo_postopt.integrations.mlflow.worker import write_run
 from yolo_postopt.integrations.mlflow.writing import DatasetRecord, RunRecord, WriteResult, write_to_store
 from yolo_postopt.recipe.schema import RecipeConfig
@@ -241,17 +241,3 @@ def _write_run_with_model(
 
     result = write_to_store(study.run, before_end=add_model)
     return result, model_uri
-
-
-class SavedStudy:
-    """`read_study_record` and `log_study`, in the form that `tuning.py` calls."""
-
-    def __init__(self, directory: Path, *, log_images: bool) -> None:
-        self._record = read_study_record(directory, log_images=log_images)
-
-    def log(self, bundle: ModelBundle | None, registered_name: str | None) -> str | None:
-        try:
-            log_study(self._record, bundle, registered_name)
-        except StoreError as error:
-            return str(error)
-        return None

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 
 from yolo_postopt.report.overlays import Overlay, create_error_overlays, format_role_counts
-from yolo_postopt.study.diagnostics import Diagnostics
+from yolo_postopt.study.diagnostics.collection import Diagnostics
 
 IMAGE_COUNT = 4
 _MAX_SIDE = 640

@@ -19,7 +19,7 @@ from yolo_postopt.report import console
 from yolo_postopt.report.html import charts
 from yolo_postopt.report.html.images import ImageReader, create_images
 from yolo_postopt.structures.model_spec import DEFAULT_CONF
-from yolo_postopt.study.diagnostics import Diagnostics
+from yolo_postopt.study.diagnostics.collection import Diagnostics
 from yolo_postopt.study.diagnostics.sizes import SizeRecall
 from yolo_postopt.study.diagnostics.sweeps import OBJECTIVE_CONFS, OPERATING_CONFS, Sweeps
 from yolo_postopt.study.results import StudyResults, TrialResult

@@ -1,1 +1,1 @@
-"""The Optuna search: its spaces of steps and views, its sampling and its storage."""
+"""The Optuna search: the views that it captures, its trials, their sampling and their storage."""

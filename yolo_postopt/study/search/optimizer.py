@@ -23,10 +23,10 @@ from yolo_postopt.study.search.records import (
     get_view_scores,
 )
 from yolo_postopt.study.search.sampling import BoundedHistory, list_finished_trials
-from yolo_postopt.study.search.step_space import Point, SearchSpace, Suggest, enumerate_grid, find_nearest_value
 from yolo_postopt.study.search.storage import get_stored_settings
 from yolo_postopt.study.search.trials import Trial, remove_double_label_credit
-from yolo_postopt.study.search.view_space import ViewSearchSpace
+from yolo_postopt.study.spaces.step_space import Point, SearchSpace, Suggest, enumerate_grid, find_nearest_value
+from yolo_postopt.study.spaces.view_space import ViewSearchSpace
 from yolo_postopt.utils.errors import PostoptError
 
 TrialCallback = Callable[[Trial], None]

@@ -12,9 +12,9 @@ from optuna.trial import FrozenTrial
 from yolo_postopt.evaluation.statistics import STATISTICS
 from yolo_postopt.inference.deployment import Recipe
 from yolo_postopt.study.evaluator import INFEASIBLE_SCORE, Evaluator, TrialConfig
-from yolo_postopt.study.search.step_space import Point
 from yolo_postopt.study.search.trials import Trial
-from yolo_postopt.study.search.view_space import ViewSearchSpace
+from yolo_postopt.study.spaces.step_space import Point
+from yolo_postopt.study.spaces.view_space import ViewSearchSpace
 from yolo_postopt.utils.files import compute_fingerprint
 
 Record = dict[str, Any]  # JSON values only, so that any Optuna storage can hold it

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from yolo_postopt.study.evaluator import TrialConfig
-from yolo_postopt.study.search.step_space import Point
+from yolo_postopt.study.spaces.step_space import Point
 
 
 @dataclass(frozen=True, kw_only=True)

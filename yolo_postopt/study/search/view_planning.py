@@ -14,7 +14,7 @@ from yolo_postopt.structures.image_transform import create_letterbox
 from yolo_postopt.structures.model_spec import InputSpec
 from yolo_postopt.study.capture_provider import CaptureProvider, ModelDescription, ResultFilesDescription
 from yolo_postopt.study.config import TuningConfig
-from yolo_postopt.study.search.view_space import FileSearchSpace, ViewSearchSpace
+from yolo_postopt.study.spaces.view_space import FileSearchSpace, ViewSearchSpace
 from yolo_postopt.utils.errors import PostoptError
 
 _AUGMENTATIONS: tuple[dict[str, Any], ...] = (

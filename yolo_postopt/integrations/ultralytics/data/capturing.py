@@ -12,13 +12,13 @@ from yolo_postopt.evaluation.capture import Capture
 from yolo_postopt.evaluation.protocols.overlaps import MIN_MATCH_IOU, SparseOverlaps
 from yolo_postopt.evaluation.protocols.tasks import KeypointProtocol, MaskProtocol
 from yolo_postopt.inference.decoding import OUTPUT_FIELDS, ForwardOutput, decode_outputs
-from yolo_postopt.inference.plan import CandidateFilter
 from yolo_postopt.integrations.ultralytics import upstream
 from yolo_postopt.integrations.ultralytics.data.images import get_batch_transforms, read_originals
 from yolo_postopt.integrations.ultralytics.data.split import Split
 from yolo_postopt.integrations.ultralytics.model.masks import compute_masks
 from yolo_postopt.integrations.ultralytics.model.runner import MultiViewRunner
 from yolo_postopt.recipe.views import View
+from yolo_postopt.structures.candidates import CandidateFilter
 from yolo_postopt.structures.detections import Detections, compute_offsets
 from yolo_postopt.structures.image_transform import ImageTransform
 from yolo_postopt.structures.model_spec import DEFAULT_MIN_SCORE
@@ -111,7 +111,7 @@ def _compute_mask_overlaps(
             indices, matched = ((ious >= MIN_MATCH_IOU) & is_same_class).nonzero()
             pairs.append((rows[indices], matched, ious[indices, matched]))
     rows, matched, ious = map(np.concatenate, zip(*pairs, strict=True))
-    return SparseOverlaps.from_pairs(rows, matched, ious, len(candidates), MIN_MATCH_IOU)
+    return SparseOverlaps.from_pairs(rows, matched, ious, row_count=len(candidates), min_iou=MIN_MATCH_IOU)
 
 
 def _convert_targets(targets: Targets, transforms: Sequence[ImageTransform]) -> Detections:

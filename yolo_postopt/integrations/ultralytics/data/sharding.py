@@ -67,7 +67,7 @@ def _copy_for_workers(model: Model) -> Model:
 
 def capture_on_cluster(address: str, split: Split, views: Sequence[View], shard_directory: Path) -> Iterator[Capture]:
     """Yield the capture in shards. Each is saved to `shard_directory` on arrival, so that a new driver resumes."""
-    cluster = RayCluster(address)
+    cluster = RayCluster.connect(address)
     images = range(len(split.files))
     shard_size = max(_MIN_SHARD_SIZE, len(images) // _MAX_SHARD_COUNT)
     shards = {shard_directory / str(start): images[start : start + shard_size] for start in images[::shard_size]}

@@ -70,7 +70,7 @@ class MultiViewRunner:
     def create_outputs(self, images: Sequence[np.ndarray]) -> list[ForwardOutput]:
         """Return an empty output per forward pass, by image and then by view."""
         return [
-            ForwardOutput(image_index, view_index, loaded_view.output_spec, transform)
+            ForwardOutput(image=image_index, view_index=view_index, spec=loaded_view.output_spec, transform=transform)
             for image_index, image in enumerate(images)
             for view_index, loaded_view in enumerate(self.loaded_views)
             for transform in create_transforms(loaded_view.view, image.shape, loaded_view.input_spec)
@@ -113,7 +113,10 @@ def wrap_raw_output(
     adapter: ModelAdapter, raw_output: Any, transforms: Sequence[ImageTransform], min_score: float
 ) -> list[ForwardOutput]:
     """Return the outputs for a batch that Ultralytics has preprocessed, with these transforms, and run."""
-    outputs = [ForwardOutput(image, 0, adapter.output_spec, transform) for image, transform in enumerate(transforms)]
+    outputs = [
+        ForwardOutput(image=image, view_index=0, spec=adapter.output_spec, transform=transform)
+        for image, transform in enumerate(transforms)
+    ]
     adapter.store_outputs(raw_output, outputs, min_score)
     return outputs
 

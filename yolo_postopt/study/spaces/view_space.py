@@ -11,7 +11,7 @@ from yolo_postopt.steps.base import Step
 from yolo_postopt.steps.nms import Nms
 from yolo_postopt.structures.model_spec import DEFAULT_CONF, DEFAULT_IOU
 from yolo_postopt.study.capture_provider import InferenceConfig, SplitRole
-from yolo_postopt.study.search.step_space import Point
+from yolo_postopt.study.spaces.step_space import Point
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from pydantic import ValidationError, model_validator
@@ -165,24 +165,32 @@ def _select_methods(
     return sorted(methods, key=lambda method: list(known).index(method.name))
 
 
+@dataclass(kw_only=True)
 class SearchSpace:
-    """The methods of a study. A trial has exactly one suppressing method, followed by any of the optional ones.
+    """The methods of a study. A trial has exactly one of `suppressors`, followed by any of `optional_methods`."""
 
-    With `is_static`, there are only the methods that a static graph supports. `stored` is the `to_dict` of a
-    resumed study. Its methods and ranges replace the defaults, which a release may change.
-    """
+    suppressors: dict[str, Method]
+    optional_methods: list[Method]
 
-    def __init__(
-        self,
+    @classmethod
+    def load(
+        cls,
         method_names: Sequence[str] | None = None,
         path: Path | None = None,
         *,
         is_static: bool = False,
         stored: StoredMethods | None = None,
-    ) -> None:
+    ) -> Self:
+        """Return the space of `method_names`, with the ranges of the file at `path`.
+
+        With `is_static`, there are only the methods that a static graph supports. `stored` is the `to_dict` of a
+        resumed study. Its methods and ranges replace the defaults, which a release may change.
+        """
         methods = _select_methods(method_names=method_names, path=path, is_static=is_static, stored=stored or {})
-        self.suppressors = {method.name: method for method in methods if method.step_type.is_suppressor}
-        self.optional_methods = [method for method in methods if not method.step_type.is_suppressor]
+        return cls(
+            suppressors={method.name: method for method in methods if method.step_type.is_suppressor},
+            optional_methods=[method for method in methods if not method.step_type.is_suppressor],
+        )
 
     def remove_box_moving_methods(self, *, optional: bool, suppressors: bool) -> None:
         """Remove the methods that change coordinates, among the `optional` ones and among the `suppressors`."""
