@@ -1,12 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# The number of xdist workers of test-fast and test-oldest.
+# The number of xdist workers of test-fast, test-oldest and test-contract.
 WORKERS ?= 2
 # The development installs compile no bytecode, so each module is compiled and cached on its first import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-slow test-oldest lint docs bench example refresh-example
+.PHONY: demo test test-fast test-slow test-oldest test-contract lint docs bench example refresh-example
 
 demo: $(VENV)/.installed
 	$(BIN)/yolo-postopt demo
@@ -40,14 +40,27 @@ test-oldest: $(VENV)/.installed-dev $(VENV)/oldest/.installed
 	$(OLDEST_VARIABLES) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(BIN)/pytest -p xdist.plugin -n $(WORKERS) --dist loadfile \
 		-k "not (onnx or openvino or training or resume or ranks or ndjson or saves or flipped or ocsort)" \
-		$(addprefix tests/integration/test_,tasks.py routes.py tracking.py ultralytics.py oracles.py releases.py) \
+		$(addprefix tests/integration/test_,tasks.py routes.py tracking.py ultralytics.py oracles.py) tests/contract/test_releases.py \
 		tests/unit/recipe tests/unit/utils tests/e2e/test_mlflow.py::test_store_survives_deleted_experiment_and_moved_project
+
+# The tests that depend on the behavior of Ultralytics: on the installed release, or as in `make test-contract RELEASE=8.4.190`.
+RELEASE_PACKAGES := $(if $(RELEASE),$(abspath $(VENV))/releases/$(RELEASE)/site-packages)
+
+test-contract: $(VENV)/.installed-dev $(RELEASE_PACKAGES)
+	PYTHONPATH=$(RELEASE_PACKAGES) $(BIN)/pytest -n $(WORKERS) --dist loadfile tests/contract/test_releases.py \
+		$(addprefix tests/integration/test_,tasks.py routes.py ultralytics.py tracking.py oracles.py)
+
+# Older releases train with polars.
+$(abspath $(VENV))/releases/%/site-packages: | $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $@ ultralytics==$*
+	$(BIN)/python -m pip install --quiet --no-compile --no-warn-conflicts --target $@ polars
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python scripts/check_private_names.py
 
 docs: $(VENV)/.installed
 	$(BIN)/python scripts/write_api_reference.py

@@ -93,7 +93,9 @@ def capture_backgrounds(dataset_name, kind, split, weights_name=None, arguments=
             no_objects = Detections(
                 np.zeros(len(batch) + 1, np.int64), boxes=np.empty((0, 4), np.float32), classes=np.empty(0, np.int64)
             )
-            yield Capture(candidates, no_objects, template.model_spec, ("",) * len(batch))
+            yield Capture(
+                candidates=candidates, ground_truth=no_objects, model_spec=template.model_spec, files=("",) * len(batch)
+            )
 
     key = {"backgrounds": [dataset_name, kind, split, weights.name, arguments, options]}
     return replace(load_or_create_capture(key, generate_batches), ap_integration=template.ap_integration)

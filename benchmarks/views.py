@@ -203,7 +203,11 @@ def compare_with_sahi(dataset_name, tile_size):
         candidates = Candidates.from_detections(detections, image_sizes)
         files = ("",) * len(images)
         mosaic_capture = Capture(
-            candidates, ground_truth, capture.model_spec, files, ap_integration=capture.ap_integration
+            candidates=candidates,
+            ground_truth=ground_truth,
+            model_spec=capture.model_spec,
+            files=files,
+            ap_integration=capture.ap_integration,
         )
         row.append(f"{compute_map_percent(detections, mosaic_capture):.1f}, {seconds:.1f}")
     return [*row, f"{sum(forward_seconds[1:]):.1f}"]

@@ -102,7 +102,8 @@ def tuned(weights, data, tmp_path_factory):
     import yolo_postopt
 
     recipe = yolo_postopt.tune(weights, data, trials=6, plots=False, project=tmp_path_factory.mktemp("default")).recipe
-    assert recipe.has_pretrained_step and recipe.trust and recipe.image_conf
+    assert "refine" in [step.name for step in recipe.steps]
+    assert recipe.trust and recipe.image_conf
     return recipe
 
 

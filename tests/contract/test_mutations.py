@@ -1,4 +1,4 @@
-"""Releases of Ultralytics that do not exist yet: copies of the installed one, with an edit and a higher version.
+"""Releases of Ultralytics that do not exist yet: copies of the newest tested one, with an edit and a higher version.
 
 Each feature must give the right result or be refused, and an edit must refuse only the features that it affects.
 """
@@ -143,28 +143,34 @@ def run_mutant(weights, data):
         yield run
 
 
-def write_mutant(directory, edits):
-    """Copy Ultralytics with its bytecode, and apply `edits`. Return whether each of them has found its text."""
-    package = shutil.copytree(Path(ultralytics.__file__).parent, directory / "ultralytics")
-    for pattern, text, replacement in [("__init__.py", ultralytics.__version__, VERSION), *edits]:
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    """The directory of the newest tested release. The edits are written for it, whichever release is installed."""
+    if ultralytics.__version__ == TESTED_VERSIONS[-1]:
+        return Path(ultralytics.__file__).parent
+    directory = tmp_path_factory.mktemp("release")
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", directory]
+    subprocess.run([*install, f"ultralytics=={TESTED_VERSIONS[-1]}"], check=True)
+    return directory / "ultralytics"
+
+
+def write_mutant(original, directory, edits):
+    """Copy Ultralytics with its bytecode, and apply `edits`."""
+    package = shutil.copytree(original, directory / "ultralytics")
+    for pattern, text, replacement in [("__init__.py", TESTED_VERSIONS[-1], VERSION), *edits]:
         paths = [path for path in package.glob(pattern) if text.encode() in path.read_bytes()]
-        if not paths:
-            return False
+        assert paths, text
         for path in paths:
             path.write_bytes(path.read_bytes().replace(text.encode(), replacement.encode()))
-    return True
 
 
 @pytest.mark.parametrize("name", MUTATIONS, ids=lambda name: re.sub(r"\W", "_", name))
-def test_mutant_gives_right_result_or_refuses_affected_features(run_mutant, tmp_path, name):
+def test_mutant_gives_right_result_or_refuses_affected_features(run_mutant, original, tmp_path, name):
     mutation = MUTATIONS[name]
-    is_newest_tested = ultralytics.__version__ == TESTED_VERSIONS[-1]
-    if not write_mutant(tmp_path, mutation.edits):
-        assert not is_newest_tested
-        pytest.skip("this release lacks the text that is edited")
+    write_mutant(original, tmp_path, mutation.edits)
     outcomes = run_mutant(tmp_path, [*QUICK_FEATURES, *mutation.slow_features])
-    assert not [outcome for outcome in outcomes.values() if outcome.startswith("wrong")]
-    refusals = {feature: outcome for feature, outcome in outcomes.items() if outcome != "right"}
-    assert all(f"cannot be used with Ultralytics {VERSION}" in outcome for outcome in refusals.values()), refusals
-    if is_newest_tested or not mutation.refused_features:  # in another release, an edit may affect other features
-        assert refusals.keys() == mutation.refused_features, refusals
+    failures = {feature: outcome for feature, outcome in outcomes.items() if outcome != "right"}
+    for outcome in failures.values():
+        assert outcome.startswith("refused"), outcome
+        assert f"cannot be used with Ultralytics {VERSION}" in outcome
+    assert failures.keys() == mutation.refused_features, failures

@@ -19,7 +19,7 @@ from ultralytics import YOLO
 
 import yolo_postopt
 from yolo_postopt import PostoptError, Recipe
-from yolo_postopt.sources import model as model_source
+from yolo_postopt.sources import model_split
 
 ROOT = Path(__file__).parents[2]
 FAST_OPTIONS = {"trials": 8, "plots": False, "mlflow": False}
@@ -170,7 +170,7 @@ def test_hook_prints_short_error_and_leaves_other_programs_unchanged(command):
 )
 def test_cli_rejects_invalid_input_before_capture(arguments, message, weights, data_copy, monkeypatch, run_cli):
     shutil.rmtree(data_copy.parent / "labels/test")
-    monkeypatch.delattr(model_source, "capture_split")
+    monkeypatch.delattr(model_split, "capture_split")
     status, error = run_cli(*(argument.format(weights=weights, data=data_copy) for argument in arguments.split()))
     assert status == 2
     assert message in error
@@ -179,9 +179,9 @@ def test_cli_rejects_invalid_input_before_capture(arguments, message, weights, d
 
 
 def test_capture_is_cached_until_its_content_changes(weights, data_copy, monkeypatch):
-    captures, capture_split = [], model_source.capture_split
+    captures, capture_split = [], model_split.capture_split
     monkeypatch.setattr(
-        model_source, "capture_split", lambda *arguments: captures.append(1) or capture_split(*arguments)
+        model_split, "capture_split", lambda *arguments: captures.append(1) or capture_split(*arguments)
     )
     shutil.copy(weights, "best.pt")
 

@@ -13,7 +13,7 @@ import yolo_postopt
 from yolo_postopt import Recipe
 from yolo_postopt.inference.plan import Mode, compile_recipe
 from yolo_postopt.structures.model_spec import ModelSpec
-from yolo_postopt.study.search.step_space import SearchSpace
+from yolo_postopt.study.spaces.step_space import SearchSpace
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "docs" / "tutorial.md"]
@@ -62,7 +62,7 @@ def test_yaml_block_is_valid(block):
         recipe = Recipe.load("file.yaml")
         assert compile_recipe(recipe, ModelSpec(recipe.names or ("car", "truck", "bus")), Mode.PREDICT).steps
     else:
-        assert SearchSpace(path=Path("file.yaml")).to_dict()
+        assert SearchSpace.load(path=Path("file.yaml")).to_dict()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

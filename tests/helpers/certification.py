@@ -42,9 +42,25 @@ def certify_draw(rng, metric, low, high, box_count):
     scores = (MIN_SCORE + (0.99 - MIN_SCORE) * quantiles).astype(np.float32)
     zeros = np.zeros(box_count, np.int64)
     flags = zeros.astype(bool)
-    matches = Matches(scores, zeros, images, is_positive << MATCH_LEVEL, zeros, flags, flags, scores)
+    matches = Matches(
+        scores=scores,
+        classes=zeros,
+        images=images,
+        true_positive_bits=is_positive << MATCH_LEVEL,
+        ignored_bits=zeros,
+        is_duplicate=flags,
+        is_double_label=flags,
+        decision_scores=scores,
+    )
     weights = np.ones((1, box_count), np.uint8)
-    resamples = ResamplingWeights(weights, object_images, zeros[object_images], 1, "mean", images)
+    resamples = ResamplingWeights(
+        weights=weights,
+        ground_truth_images=object_images,
+        ground_truth_classes=zeros[object_images],
+        class_count=1,
+        ap_integration="mean",
+        groups=images,
+    )
     constraints = ConstraintSet((Constraint(metric, TARGET),))
     solver = ConstrainedSolver(constraints, np.zeros(1, bool), "recall" if metric == "precision" else "precision")
     (table,), (shortfall,) = solver.solve_thresholds(np.full((1, 2), 0.25), matches, resamples)

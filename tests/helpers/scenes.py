@@ -31,7 +31,9 @@ def create_capture(images, names=("a", "b", "c")):
     )
     candidates = Candidates.from_detections(detections, np.full((len(images), 2), 640, np.float32))
     file_names = tuple(map(str, range(len(images))))
-    return Capture(candidates, ground_truth, ModelSpec(tuple(names)), file_names)
+    return Capture(
+        candidates=candidates, ground_truth=ground_truth, model_spec=ModelSpec(tuple(names)), files=file_names
+    )
 
 
 def create_noisy_capture(seed, image_count=40, classes=(0, 1, 2), names=("a", "b", "c"), low_confidence_class=None):

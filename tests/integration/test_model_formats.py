@@ -75,7 +75,7 @@ def test_predict_copies_reused_backend_buffers(tmp_path, registered, monkeypatch
 def test_runner_limits_batch_size_to_engine_profile(weights, data):
     backend = AutoBackend(export_model(weights, format="torchscript", dynamic=True, batch=2))
     backend.format = "engine"
-    runner = MultiViewRunner(ModelAdapter(backend, "detect", 192), FLIPPED.views)
+    runner = MultiViewRunner.from_views(ModelAdapter.from_model(backend, task="detect", imgsz=192), FLIPPED.views)
     images = [cv2.imread(list_images(data)[0])] * 3
     assert [len(batch.tensor) for batch in runner.generate_batches(runner.create_outputs(images), images)] == [2, 2, 2]
 

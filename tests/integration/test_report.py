@@ -182,7 +182,10 @@ def test_error_analysis_classifies_each_error_type(rotated):
         create_squares([0, 1, 100, 212, 400, 300]), [0.9, 0.8, 0.7, 0.6, 0.5, 0.1], [0, 0, 1, 0, 0, 0]
     )
     capture = Capture(
-        Candidates.from_detections(detections, np.array([[500, 50]], np.float32)), labels, ModelSpec(("a", "b")), ("",)
+        candidates=Candidates.from_detections(detections, np.array([[500, 50]], np.float32)),
+        ground_truth=labels,
+        model_spec=ModelSpec(("a", "b")),
+        files=("",),
     )
     errors = ErrorAnalysis.from_detections(detections.filter(detections.scores > 0.25), capture)
     assert list(errors.error_types) == [

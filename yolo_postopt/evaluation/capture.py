@@ -20,7 +20,7 @@ ApIntegration = Literal["mean", "trapezoid"]
 BASELINE_VIEW_INDICES = (0,)  # view 0 of a study's capture is the main model, as Ultralytics' predict runs it
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Capture:
     """Candidates and ground truth in pixels of the original images.
 

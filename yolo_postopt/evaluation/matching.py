@@ -28,7 +28,7 @@ def is_set_at_match_iou(bits: np.ndarray) -> np.ndarray:
     return (bits & (1 << MATCH_LEVEL)).astype(np.bool_)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Matches:
     """One row per detection. After `merge`, rows are in descending order of score across all images.
 

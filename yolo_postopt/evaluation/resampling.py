@@ -11,7 +11,7 @@ from yolo_postopt.evaluation.capture import ApIntegration, Capture
 from yolo_postopt.evaluation.statistics import STATISTICS
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ResamplingWeights:
     """Resamples of a capture, and the labels that metrics are computed against. Metrics have one row per resample.
 

@@ -16,7 +16,7 @@ _MIN_REPORTED_SCORE = DEFAULT_CONF + 0.002  # still above it when a client round
 _RAISED_SCORE_SLOPE = 0.01
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GraphSpec:
     """All that determines a graph besides its network.
 

@@ -23,7 +23,7 @@ OUTPUT_FIELDS = ("anchor", "pass_index", "mask_boxes")
 _XYWH_TO_XYXY = np.array([[1, 0, 1, 0], [0, 1, 0, 1], [-0.5, 0, 0.5, 0], [0, -0.5, 0, 0.5]], np.float32)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class ForwardOutput:
     """One forward pass over one image or tile. The attributes from `values` on are set when the pass has run.
 

@@ -233,11 +233,6 @@ class RecipeConfig(StrictModel):
                 return fallback
         return _ULTRALYTICS_FALLBACK
 
-    @property
-    def has_pretrained_step(self) -> bool:
-        """Whether it has a step such as `refine`, which is useful without a fit."""
-        return any(step.is_pretrained for step in self.steps)
-
     def find_size_dependent_part(self) -> str | None:
         """Return the first part whose output depends on `Candidates.image_sizes`, as the subject of a sentence."""
         for step in self.steps:

@@ -81,7 +81,6 @@ class Step(StrictModel):
         reads_candidates: Whether it also reads the raw candidates, whatever their score.
         needs_multiple_classes: Whether it has no effect on a single class.
         fitted_fields: The fields that a study fits to data. A step with any has an estimator in `study/estimators`.
-        is_pretrained: Whether it is useful before that fit, so that a study fits it for the finalists only.
     """
 
     name: ClassVar[str]
@@ -98,7 +97,6 @@ class Step(StrictModel):
     reads_candidates: ClassVar[bool] = False
     needs_multiple_classes: ClassVar[bool] = False
     fitted_fields: ClassVar[tuple[str, ...]] = ()
-    is_pretrained: ClassVar[bool] = False
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:

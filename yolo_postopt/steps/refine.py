@@ -86,7 +86,6 @@ class Refine(Step):
     search_spaces: ClassVar = {"refine": {"prior": (LATEST_PRIOR,)}}
     initial_values: ClassVar = {"nms.iou": PRIOR_NMS_IOU, "diou-nms.iou": 0.9, "wbf.iou": 0.85}
     reads_candidates = True
-    is_pretrained = True
     fitted_fields = ("class_terms", "scale_range", "weights")
 
     prior: Annotated[int, Field(ge=1), AfterValidator(_validate_prior)] = 1

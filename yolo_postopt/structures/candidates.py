@@ -1,7 +1,7 @@
 """The input of a recipe's steps."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,6 +54,7 @@ class Candidates:
 
     detections: Detections
     image_sizes: np.ndarray
+    _: KW_ONLY
     view_count: int = 1
     nms_free_views: tuple[int, ...] = ()
     applied_filter: CandidateFilter | None = field(default=None, init=False, repr=False)

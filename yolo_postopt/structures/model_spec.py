@@ -51,6 +51,7 @@ class InputSpec:
     """
 
     imgsz: tuple[int, int]
+    _: KW_ONLY
     stride: int = 32
     is_fixed: bool = False
     resize_mode: Literal["letterbox", "stretch"] = "letterbox"
@@ -89,6 +90,7 @@ class OutputSpec:
     """
 
     class_count: int
+    _: KW_ONLY
     task: str = "detect"
     is_nms_free: bool = False
     is_normalized: bool = False

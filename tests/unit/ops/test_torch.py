@@ -102,7 +102,7 @@ def create_candidates(counts, task="detect"):
 
 
 def run_padded(plan, padded):
-    return run_plan(plan, PaddedCandidates(padded, np.empty((0, 2)), 3).replace_detections(padded))
+    return run_plan(plan, PaddedCandidates(padded, np.empty((0, 2)), view_count=3).replace_detections(padded))
 
 
 def assert_same_detections(actual, expected):

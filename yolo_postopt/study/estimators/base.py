@@ -21,7 +21,7 @@ from yolo_postopt.structures.model_spec import IMAGE_FRAME, SizeFrame
 ESTIMATOR_TYPES: dict[type[Step], type["Estimator"]] = {}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class FitContext:
     """The tuning data that an estimator is fitted to.
 
