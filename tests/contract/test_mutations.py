@@ -78,7 +78,14 @@ MUTATIONS = {
             ("engine/model.py", "(current and current.model", "(current is not None and current.model"),
         ]
     ),
-    "removed loader of ensemble members": Mutation([rename("torch_safe_load")]),
+    "renamed public names that other inputs need": Mutation(
+        [
+            rename("torch_safe_load"),
+            rename("convert_ndjson_to_yolo_if_needed"),
+            ("utils/events.py", "\nevents = ", "\nanalytics = "),
+            ("utils/events.py", " events(", " analytics("),
+        ]
+    ),
     # The baseline of a study would no longer be Ultralytics' predict.
     "changed default of conf in predict": Mutation(
         [("engine/predictor.py", "default_conf = 0.25", "default_conf = 0.4")], {"tune"}

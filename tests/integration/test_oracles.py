@@ -23,7 +23,8 @@ from yolo_postopt.evaluation.resampling import ResamplingWeights
 from yolo_postopt.inference.plan import Mode
 from yolo_postopt.inference.postprocessor import run_plan, run_steps
 from yolo_postopt.integrations.ultralytics.upstream import detect_ap_integration
-from yolo_postopt.ops.rescoring import FEATURES, compute_features
+from yolo_postopt.ops.numba.rescoring import compute_features
+from yolo_postopt.ops.rescoring import FEATURES
 from yolo_postopt.structures.image_transform import create_letterbox
 from yolo_postopt.structures.model_spec import InputSpec
 

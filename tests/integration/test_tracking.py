@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from helpers.agreement import assert_same_results, list_images
-from helpers.releases import IS_LEGACY
+from helpers.releases import IS_LEGACY, RUNS_STREAMS_IN_TURN
 from ultralytics import YOLO
 from ultralytics.engine.results import Boxes
 from ultralytics.trackers.track import TRACKER_MAP
@@ -64,6 +64,29 @@ def test_tracking_streams_that_run_in_turn_are_equal(weights, video, tuned, rout
     streams = [model.track(video, stream=True, **arguments) for _ in range(2)]
     for actual in zip(*zip(*streams, strict=True), strict=True):
         assert_same_results(actual, expected)
+
+
+@pytest.mark.skipif(not RUNS_STREAMS_IN_TURN, reason="this release of Ultralytics blocks until the first stream ends")
+def test_plain_call_beside_two_started_streams_uses_no_recipe(weights, video, tuned):
+    model = YOLO(weights)
+    recipe = tuned.replace_input(imgsz=(96, 96), export_imgsz=None).replace(max_det=1)
+    streams = []
+    for _ in range(2):
+        streams.append(model.track(video, stream=True, postprocess=recipe))
+        frame = next(streams[-1]).orig_img
+    assert_same_results(model.predict(frame), YOLO(weights).predict(frame))
+    assert [max(map(len, stream)) for stream in streams] == [1, 1]
+
+
+@pytest.mark.skipif(not RUNS_STREAMS_IN_TURN, reason="this release of Ultralytics blocks until the first stream ends")
+def test_loop_with_one_stream_per_frame_keeps_its_tracker(weights, data, tuned):
+    model = YOLO(weights)
+    trackers = set()
+    for file in list_images(data, count=3):
+        stream = model.track(file, stream=True, persist=True, postprocess=tuned)
+        next(stream)
+        trackers.add(model.predictor.trackers[0])
+    assert len(trackers) == 1
 
 
 def test_recipe_call_leaves_plain_tracking_stream_unchanged(weights, video, tuned):

@@ -108,7 +108,7 @@ class CrossValidator(Evaluator[CrossValidationResult, Evaluation]):
     recorded_metrics = ("objective", "map", "map50", "f1", "precision", "recall", "duplicates", "double_labels")
 
     def __init__(
-        self, capture: Capture, objective: Objective, baseline: Recipe, support: ClassSupport, seed: int
+        self, *, capture: Capture, objective: Objective, baseline: Recipe, support: ClassSupport, seed: int
     ) -> None:
         self.capture = capture
         self.objective = objective

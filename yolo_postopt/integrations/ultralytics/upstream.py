@@ -8,7 +8,7 @@ import inspect
 import pkgutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,7 +25,7 @@ from ultralytics.utils import downloads, ops
 
 from yolo_postopt.evaluation.capture import ApIntegration
 from yolo_postopt.evaluation.protocols.tasks import BoxProtocol, PolygonProtocol
-from yolo_postopt.integrations.ultralytics.versions import create_incompatibility_error
+from yolo_postopt.integrations.ultralytics.versions import IncompatibilityError, create_incompatibility_error
 from yolo_postopt.structures.model_spec import DEFAULT_CONF, DEFAULT_MAX_DET
 from yolo_postopt.utils.attributes import override_attribute
 from yolo_postopt.utils.redaction import redact_credentials
@@ -60,7 +60,10 @@ def get_task_class(task: str, role: str) -> Any:
 
 def disable_analytics() -> AbstractContextManager[None]:
     """Return a context in which Ultralytics reports no call, for calls that the user did not make."""
-    return override_attribute(import_name("utils.events:events", "running a model without analytics"), "enabled", False)
+    try:
+        return override_attribute(import_name("utils.events:events", "analytics"), "enabled", False)
+    except IncompatibilityError:  # the user's own setting `sync` then decides
+        return nullcontext()
 
 
 def disable_font_download() -> AbstractContextManager[None]:

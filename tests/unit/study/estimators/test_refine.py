@@ -110,7 +110,9 @@ def test_fold_is_scored_by_recipe_that_was_fitted_without_it():
     def run_trial(capture):
         objective = create_objective(TuningConfig(), capture.names)
         support = ClassSupport.from_capture(capture)
-        validator = CrossValidator(capture, objective, Recipe.load("nms"), support, 0)
+        validator = CrossValidator(
+            capture=capture, objective=objective, baseline=Recipe.load("nms"), support=support, seed=0
+        )
         result = validator.evaluate_trial(config, exact=True)
         return validator.folds, result.all_matches, validator.export_recipe(config, result, 1)
 

@@ -75,10 +75,15 @@ def validate_exportable(model: Model) -> None:
 
 def load_data(data: object, split: str) -> dict[str, Any]:
     """Return the content of a data YAML, with absolute paths."""
-    convert_ndjson = upstream.import_name("data.utils:convert_ndjson_to_yolo_if_needed", "data=")
+    location = str(data)
     try:
+        if not location.endswith((".yaml", ".yml")):
+            convert_ndjson = upstream.import_name(
+                "data.utils:convert_ndjson_to_yolo_if_needed", "a file other than YAML"
+            )
+            location = str(convert_ndjson(location))
         with upstream.disable_font_download():
-            return check_det_dataset(str(convert_ndjson(str(data))), split=split)
+            return check_det_dataset(location, split=split)
     except (OSError, SyntaxError, TypeError, ValueError, AssertionError) as error:
         raise PostoptError(f"data={data}: {str(error).strip()}") from None
 

@@ -51,13 +51,18 @@ def enter_call(call: Call) -> Iterator[None]:
         _current_call.reset(token)
 
 
-def find_call(runner: object) -> Call | None:
-    """Return the current call if it runs this predictor or validator, and not another one whose callback does."""
+def find_call(runner: object, *, is_new_in_model: bool = False) -> Call | None:
+    """Return the current call if it runs this predictor or validator, and not another one whose callback does.
+
+    `is_new_in_model` says that a model is constructing `runner`. It may do so for a call without a recipe, to replace
+    a predictor of the same class that is busy.
+    """
     call = _current_call.get()
     if call is None:
         return None
-    is_own_call = call.uses_predictor(runner) if call.recipe_class is None else call.recipe_class is type(runner)
-    return call if is_own_call else None
+    if call.recipe_class is not None:
+        return call if call.recipe_class is type(runner) else None
+    return call if is_new_in_model or call.uses_predictor(runner) else None
 
 
 def merge_model_overrides(model: Any, kwargs: Mapping[str, Any], *, is_val: bool) -> dict[str, Any]:

@@ -65,9 +65,9 @@ class RecipePredictor(PredictorMixin):
         validate_deployable(self.recipe)
         super().__init__(cfg, overrides, _callbacks)
         validate_task_argument(overrides, self.args.task, "predictor")
-        self._call = calls.find_call(self)
         self._constructor_overrides = overrides
         self._is_from_model = _callbacks is not None
+        self._call = calls.find_call(self, is_new_in_model=self._is_from_model)
 
     @classmethod
     def adopt_trackers(cls, predictor: Any) -> None:
@@ -101,6 +101,9 @@ class RecipePredictor(PredictorMixin):
     def setup_model(self, model: Any, *args: Any, **kwargs: Any) -> None:
         if self._call is None:
             self._call = calls.infer_call(self, self._constructor_overrides, model, is_from_model=self._is_from_model)
+        if self._call.recipe_class is None:
+            super().setup_model(model, *args, **kwargs)
+            return
         self._apply_recipe_arguments()
         with override_attribute(self.args, "quantize", self.args.quantize or self.recipe.input_config.quantize):
             super().setup_model(model, *args, **kwargs)

@@ -8,6 +8,7 @@ import copyreg
 import threading
 import weakref
 from collections.abc import Callable, Generator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -28,8 +29,17 @@ EXPLICIT_ARGUMENTS = "postopt_explicit_arguments"
 
 _Method = Callable[..., Any]
 _Stream = Generator[Any, None, None]
-# The streams that have not ended, each with the `id` of its predictor and its call.
-_open_streams: weakref.WeakKeyDictionary[_Stream, tuple[int, calls.Call]] = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class _OpenStream:
+    """A stream that has not ended, with the `id` of the predictor that runs it."""
+
+    call: calls.Call
+    predictor_id: int
+
+
+_open_streams: weakref.WeakKeyDictionary[_Stream, _OpenStream] = weakref.WeakKeyDictionary()
 _open_streams_lock = threading.Lock()
 
 
@@ -109,7 +119,7 @@ def _run_predict(model: Model, method: _Method, args: tuple[Any, ...], kwargs: d
     with calls.enter_call(call):
         results = method(model, *args, **kwargs)
     if isinstance(results, Generator):
-        return _open_stream(results, model.predictor, call, mode)
+        return _open_stream(results, model, call, mode)
     if call.recipe_class is not None:
         _validate_processed(call, 1 if results is None else len(results), mode)  # the `yolo` command returns none
     return results
@@ -145,7 +155,7 @@ def _prepare_cached_predictor(model: Model, call: calls.Call, arguments: dict[st
 def _is_reserved(predictor: Any, recipe_class: type | None) -> bool:
     """Return whether an open stream needs `predictor`, so that a call for `recipe_class` must not use it."""
     with _open_streams_lock:
-        stream_calls = [call for predictor_id, call in _open_streams.values() if predictor_id == id(predictor)]
+        stream_calls = [stream.call for stream in _open_streams.values() if stream.predictor_id == id(predictor)]
     # A loop that takes one result from a new stream per frame continues its tracks, as it does without a recipe.
     may_continue_tracks = type(predictor) is recipe_class and hasattr(predictor, "trackers")
     if may_continue_tracks:
@@ -153,17 +163,22 @@ def _is_reserved(predictor: Any, recipe_class: type | None) -> bool:
     return bool(stream_calls)
 
 
-def _open_stream(results: _Stream, predictor: Any, call: calls.Call, mode: str) -> _Stream:
+def _open_stream(results: _Stream, model: Model, call: calls.Call, mode: str) -> _Stream:
     """Return `results` as a stream that runs within `call`. Ultralytics starts its work on the first `next`."""
+    open_stream = _OpenStream(call, id(model.predictor))
+
+    def read_result() -> Any:
+        cached = model.predictor
+        with calls.enter_call(call):
+            result = next(results, None)
+        if model.predictor is not cached:  # Ultralytics has replaced a predictor that was busy
+            open_stream.predictor_id = id(model.predictor)
+        return result
 
     def generate_results() -> _Stream:
         try:
             result_count = 0
-            while True:
-                with calls.enter_call(call):
-                    result = next(results, None)
-                if result is None:
-                    return
+            while (result := read_result()) is not None:
                 result_count += 1
                 _validate_processed(call, result_count, mode)
                 yield result
@@ -176,7 +191,7 @@ def _open_stream(results: _Stream, predictor: Any, call: calls.Call, mode: str) 
     stream = generate_results()
     get_stream = weakref.ref(stream)
     with _open_streams_lock:
-        _open_streams[stream] = id(predictor), call
+        _open_streams[stream] = open_stream
     return stream
 
 
