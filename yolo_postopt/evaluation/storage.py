@@ -2,6 +2,7 @@
 
 import json
 import mmap
+import os
 import shutil
 import tempfile
 import zlib
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import platformdirs
 
 from yolo_postopt.evaluation.capture import Capture, renumber_rows
 from yolo_postopt.evaluation.protocols.tasks import BoxProtocol, KeypointProtocol, MaskProtocol, PolygonProtocol
@@ -26,6 +28,11 @@ _PROTOCOL_TYPES = {
     protocol.__name__: protocol for protocol in (BoxProtocol, MaskProtocol, KeypointProtocol, PolygonProtocol)
 }
 _READ_BYTES = 2**20
+
+
+def get_cache_root() -> Path:
+    """Return the directory of all that this package caches."""
+    return Path(os.environ.get("YOLO_POSTOPT_CACHE") or platformdirs.user_cache_dir("yolo-postopt"))
 
 
 def _list_arrays(capture: Capture, first_row: int) -> dict[str, np.ndarray]:

@@ -11,8 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from yolo_postopt.evaluation import storage
 from yolo_postopt.evaluation.capture import Capture
 from yolo_postopt.utils.files import compute_fingerprint
@@ -25,8 +23,7 @@ _TEMPORARY_NAME = re.compile(rf"\.shards-[0-9a-f]{{32}}|{re.escape(storage.TEMPO
 
 
 def get_cache_directory() -> Path:
-    root = os.environ.get("YOLO_POSTOPT_CACHE") or platformdirs.user_cache_dir("yolo-postopt")
-    return Path(root) / "captures"
+    return storage.get_cache_root() / "captures"
 
 
 def get_shard_directory(capture_directory: Path) -> Path:

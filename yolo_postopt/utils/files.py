@@ -7,8 +7,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import platformdirs
-
 PathLike = str | os.PathLike[str]
 DEFAULT_PROJECT = Path("runs", "postopt")
 
@@ -74,8 +72,3 @@ def compute_fingerprint(chunks: Iterable[bytes]) -> str:
     for chunk in chunks:
         digest.update(len(chunk).to_bytes(8, "little") + chunk)
     return digest.hexdigest()[:32]
-
-
-def get_cache_root() -> Path:
-    """Return the directory of all that this package caches."""
-    return Path(os.environ.get("YOLO_POSTOPT_CACHE") or platformdirs.user_cache_dir("yolo-postopt"))

@@ -12,6 +12,7 @@ from pathlib import Path
 import ultralytics
 from ultralytics.utils import RANK
 
+from yolo_postopt.evaluation.storage import get_cache_root
 from yolo_postopt.integrations.ultralytics.probes import comparisons
 from yolo_postopt.integrations.ultralytics.probes.network import ProbeInput, create_probe_input
 from yolo_postopt.integrations.ultralytics.versions import (
@@ -21,7 +22,7 @@ from yolo_postopt.integrations.ultralytics.versions import (
     get_version,
 )
 from yolo_postopt.structures.model_spec import TASKS
-from yolo_postopt.utils.files import compute_fingerprint, get_cache_root
+from yolo_postopt.utils.files import compute_fingerprint
 
 
 @dataclass(frozen=True, kw_only=True)
