@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 import ultralytics
 
+from yolo_postopt.demo.scenes import write_dataset
 from yolo_postopt.integrations.ultralytics.versions import TESTED_VERSIONS
 
 VERSION = "8.4.9999"
@@ -135,8 +136,9 @@ MUTATIONS = {
 
 
 @pytest.fixture(scope="module")
-def run_mutant(weights, data):
+def run_mutant(weights, tmp_path_factory):
     """A function that uses the features with the copy of Ultralytics in a directory, and returns their outcomes."""
+    data = str(write_dataset(tmp_path_factory.mktemp("scenes"), {"train": 6, "val": 4}))
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     environment["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), environment.get("PYTHONPATH", "")])
     command = [sys.executable, "-P", "-m", "helpers.mutant_runner"]

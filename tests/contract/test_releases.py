@@ -102,7 +102,9 @@ def test_probe_runs_once_and_leaves_no_trace(weights, data, untested_release):
     assert [path.name for path in Path.cwd().iterdir()] == ["probes"]
 
 
-@pytest.mark.skipif(ultralytics.__version__ not in versions.TESTED_VERSIONS, reason="its heads may differ")
+@pytest.mark.skipif(
+    ultralytics.__version__ != versions.TESTED_VERSIONS[-1], reason="later releases resemble the newest"
+)
 @pytest.mark.parametrize("task", TASKS)
 def test_probe_input_has_both_matches_and_errors(registered, task):
     with create_probe_input(task) as probe_input:

@@ -10,17 +10,18 @@ import os
 import shutil
 import sys
 import traceback
+from importlib import import_module
 from pathlib import Path
 
 import cv2
 import numpy as np
 import pytest
 import torch
-import torchvision  # noqa: F401
 
 import yolo_postopt
 from yolo_postopt import PostoptError, Recipe
 
+PRELOADED_MODULES = ("torchvision", "matplotlib.pyplot", "scipy.optimize", "onnx", "yolo_postopt.study.runner")
 QUIET = {"plots": False, "verbose": False}
 ONE_BOX = Recipe(input={"imgsz": 192}, steps=["nms"], max_det=1)
 
@@ -131,6 +132,8 @@ def serve():
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Ultralytics prints to standard output
     torch.set_num_threads(1)
+    for name in PRELOADED_MODULES:
+        import_module(name)
     Recipe.load("nms")
     Recipe.load("auto")
     assert "ultralytics" not in sys.modules
