@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from helpers.agreement import QUIET, assert_same_results, list_images
-from helpers.releases import IS_LEGACY
+from helpers.releases import IS_LEGACY, find_yolo_script
 from helpers.servers import find_free_port, run_process
 from helpers.task_models import write_model_and_data
 from ultralytics import YOLO, __version__, solutions
@@ -160,7 +160,7 @@ def test_resume_on_command_line_keeps_recipe(weights, data, command):
     recipe = Recipe(steps=["nms"], conf=0.4, max_det=1, origin={"miss_cost": 123.456})
     last = train_until_interrupted(weights, data, postprocess=recipe)
     assert b"123.456" not in last.read_bytes()
-    program = ["yolo"] if IS_LEGACY else [sys.executable, "-m", "ultralytics"]
+    program = [find_yolo_script()] if IS_LEGACY else [sys.executable, "-m", "ultralytics"]
     run = command(*program, "train", f"resume=~/{last}", f"model={weights}", env={"HOME": str(Path.cwd())})
     assert "At the recipe's thresholds" in run.stdout, run.stdout
     assert not list(last.parent.glob("best-before*"))
