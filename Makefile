@@ -70,7 +70,7 @@ docs: $(VENV)/.installed
 bench: $(VENV)/.installed-dev
 	$(BIN)/python -m pip install --quiet --no-deps lsnms
 	$(BIN)/python -m pip install --quiet hotcoco ultrafast-pycocotools vernier
-	for name in operations coco trials interfaces exports gpu accuracy harm safety guarantees checks drift views tasks scale; do $(BIN)/python benchmarks/$$name.py || exit 1; done
+	for name in operations coco trials interfaces overheads exports gpu accuracy harm safety guarantees checks drift views tasks scale; do $(BIN)/python benchmarks/$$name.py || exit 1; done
 
 example: $(VENV)/.installed
 	$(BIN)/python scripts/mlflow_example.py

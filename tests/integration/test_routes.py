@@ -171,6 +171,8 @@ def test_resume_on_command_line_keeps_recipe(weights, data, command):
     [
         ({"resume": "", "model": "last.pt"}, True),
         ({"cfg": "cfg.yaml"}, True),
+        ({"resume": "missing.pt"}, True),
+        ({"resume": "cfg.yaml"}, False),
         ({"cfg": "cfg.yaml", "resume": "False"}, False),
         ({"resume": "", "model": "cfg.yaml"}, False),
     ],

@@ -14,8 +14,11 @@ def may_resume_with_recipe(arguments: Mapping[str, str]) -> bool:
         from ultralytics.utils import YAML
 
         arguments = YAML.load(config_path) | dict(arguments)
-    if str(arguments.get("resume")).lower() in ("none", "false"):
+    resume = str(arguments.get("resume"))
+    if resume.lower() in ("none", "false"):
         return False
+    if resume.lower() not in ("", "true") and not Path(resume).is_file():  # older releases then resume the latest run
+        return True
     locations = [str(arguments.get(key)) for key in ("model", "resume")]
     is_remote = any("://" in location for location in locations)  # it cannot be searched before it is downloaded
     return is_remote or _has_training_state(Path(location).expanduser() for location in locations)

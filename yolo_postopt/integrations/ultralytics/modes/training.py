@@ -32,9 +32,14 @@ def is_main_process() -> bool:
     return RANK in (-1, 0)
 
 
+def _find_checkpoint(resume: str | Path) -> str:
+    """Return the file that the trainer resumes. For a missing one, older releases take the latest run's checkpoint."""
+    return check_file(resume, hard=False) or upstream.import_name("utils.files:get_latest_run", "resume=")()
+
+
 def read_state(model: Any, resume: Any) -> dict[str, Any]:
     """Return `postprocess` and its options, from the interrupted training that `resume` continues; empty if none."""
-    path = check_file(resume, hard=False) if isinstance(resume, str | Path) else None  # as the trainer finds it
+    path = _find_checkpoint(resume) if isinstance(resume, str | Path) else None
     if path:
         module, checkpoint = upstream.import_name("nn.tasks:load_checkpoint", "resume=")(path)
     else:
