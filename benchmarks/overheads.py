@@ -46,7 +46,7 @@ def measure_processes():
     model_argv = [f"model={weights}", f"imgsz={imgsz}"]
     cases = {
         "MLflow, tune": (DISABLE_LOGGING_PROCESS, ["tune", f"data={data}"]),
-        "MLflow, val": (DISABLE_LOGGING_PROCESS, ["val", f"data={data}", "postprocess=auto"]),
+        "MLflow, compare": (DISABLE_LOGGING_PROCESS, ["compare", f"data={data}", "postprocess=nms,auto"]),
         "Compiling, first predict": (DISABLE_COMPILING_PROCESS, ["predict", f"source={image}", "postprocess=auto"]),
     }
     rows = []

@@ -120,10 +120,7 @@ def _run_yolo(argv: list[str]) -> int:
         _validate_extra_arguments(extra_arguments, argv)
     register()
     parsed = dict(parse_argument(argument) for argument in argv if argument.partition("=")[2])
-    is_logged = "postprocess" in extra_arguments and _has_mode(argv, "val")
-    logging_context = _prepare_logging(extra_arguments) if is_logged else nullcontext()
-    with logging_context:
-        return run_yolo([argument for argument in argv if argument not in extra_argv], parsed, extra_arguments)
+    return run_yolo([argument for argument in argv if argument not in extra_argv], parsed, extra_arguments)
 
 
 def _dispatch(argv: list[str]) -> int:
