@@ -131,11 +131,11 @@ def real(tmp_path_factory, registered):
 def command(registered):
     """Run a program in a subprocess, and return the completed process, with both streams in `.stdout`."""
 
-    def run(*words, env=None, timeout=400):
+    def run(*argv, env=None, timeout=400):
         outside_pytest = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
         env = {name: value for name, value in (outside_pytest | (env or {})).items() if value is not None}
         return subprocess.run(
-            list(map(str, words)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=timeout,
+            list(map(str, argv)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=timeout,
             env=env, check=False, errors="replace",
         )  # fmt: skip
 
@@ -147,9 +147,9 @@ def run_cli(registered, capsys):
     """Run `yolo-postopt` in this process, and return its exit status and its standard error."""
     from yolo_postopt import cli
 
-    def run(*words):
+    def run(*argv):
         original = sys.argv[:]
-        sys.argv[:] = ["yolo-postopt", *map(str, words)]
+        sys.argv[:] = ["yolo-postopt", *map(str, argv)]
         try:
             return cli.main(), capsys.readouterr().err
         finally:

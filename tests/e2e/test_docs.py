@@ -43,8 +43,8 @@ def test_command_blocks_succeed(run_cli):
     lines = [line for block in list_blocks("bash") for line in block.splitlines() if line.startswith("yolo")]
     assert len(lines) > 6
     for line in dict.fromkeys(lines):
-        words = shlex.split(line, comments=True)[1:]
-        exit_status, error = run_cli(*words, *(["trials=5"] if {"tune", "postprocess=tune"} & set(words) else []))
+        argv = shlex.split(line, comments=True)[1:]
+        exit_status, error = run_cli(*argv, *(["trials=5"] if {"tune", "postprocess=tune"} & set(argv) else []))
         assert exit_status == 0, (line, error)
 
 

@@ -67,10 +67,10 @@ def kill(process):
 
 
 @contextmanager
-def run_process(*words, port=None, **options):
+def run_process(*argv, port=None, **options):
     """Start a process group, wait until `port` is open, and kill the group on exit."""
     options.setdefault("stdout", subprocess.DEVNULL)
-    process = subprocess.Popen(list(map(str, words)), stderr=subprocess.STDOUT, start_new_session=True, **options)
+    process = subprocess.Popen(list(map(str, argv)), stderr=subprocess.STDOUT, start_new_session=True, **options)
     try:
         wait_until(lambda: port is None or is_listening(port) or process.poll() is not None)
         yield process

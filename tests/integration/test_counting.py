@@ -37,8 +37,8 @@ def test_check_needs_the_python_objective_again(weights, data, tuned):
 
 def test_check_exits_with_status_3_for_too_little_evidence(weights, data, tuned, run_cli):
     tuned.save("recipe.yaml")
-    words = "check", f"model={weights}", f"data={data}", "postprocess=recipe.yaml"
+    argv = "check", f"model={weights}", f"data={data}", "postprocess=recipe.yaml"
     recall = check(weights, tuned, data=data, split="test").results["tuned"]["recall"]
     targets = recall - 0.2, recall + 0.003, 1
-    assert [run_cli(*words, "split=test", f"min_recall={target}")[0] for target in targets] == [0, 3, 1]
-    assert run_cli(*words, "split=train")[0] == 3
+    assert [run_cli(*argv, "split=test", f"min_recall={target}")[0] for target in targets] == [0, 3, 1]
+    assert run_cli(*argv, "split=train")[0] == 3

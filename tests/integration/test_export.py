@@ -179,8 +179,8 @@ def test_default_study_exports_at_its_input_shape(get_weights, data_copy, run_cl
     weights = get_weights("detect")
     study = yolo_postopt.tune(weights, data_copy, trials=6, methods="rescore", plots=False)
     assert "rescore" in [step.name for step in study.recipe.steps]
-    words = f"model={weights}", f"data={data_copy}", f"postprocess={study.save_dir / 'recipe.yaml'}"
-    assert run_cli("export", "format=onnx", "simplify=False", "split=train", *words) == (0, "")
+    argv = f"model={weights}", f"data={data_copy}", f"postprocess={study.save_dir / 'recipe.yaml'}"
+    assert run_cli("export", "format=onnx", "simplify=False", "split=train", *argv) == (0, "")
     assert any("split 'train': 16 of 16 images" in line for line in log_lines)
     session = onnxruntime.InferenceSession("best.onnx")
     assert session.get_inputs()[0].shape == [1, 3, 160, SIZE]

@@ -117,8 +117,8 @@ def test_inspect_command_without_labels_matches_predict(weights, data, command):
     (predicted,) = YOLO(weights).predict(image, postprocess="soft-nms", conf=0.3)
     assert process.returncode == 0, process.stdout
     assert f"threshold {len(predicted)}\n" in process.stdout
-    (picture,) = Path("runs/postopt/inspect").iterdir()
-    width, height = Image.open(picture).size
+    (image_path,) = Path("runs/postopt/inspect").iterdir()
+    width, height = Image.open(image_path).size
     assert width > 2.5 * height  # candidates, the step and the threshold
 
 
