@@ -4,7 +4,12 @@ import platform
 from dataclasses import dataclass
 from importlib.metadata import version
 
-from yolo_postopt.integrations.ultralytics.versions import TESTED_VERSIONS, get_version, require_ultralytics
+from yolo_postopt.integrations.ultralytics.versions import (
+    TESTED_VERSIONS,
+    UPGRADE_ADVICE,
+    get_version,
+    require_ultralytics,
+)
 from yolo_postopt.structures.model_spec import TASKS
 from yolo_postopt.utils.logging import LOGGER
 from yolo_postopt.utils.options import Options, accept_options
@@ -55,7 +60,7 @@ def doctor(options: DoctorOptions) -> Diagnosis:
             failures[name] = task_failures
         LOGGER.info(_format_feature(name, feature.evidence, task_failures, len(tasks)))
     if failures:
-        LOGGER.info(f"Upgrade yolo-postopt, or run: pip install ultralytics=={TESTED_VERSIONS[-1]}")
+        LOGGER.info(UPGRADE_ADVICE)
     return Diagnosis(failures)
 
 

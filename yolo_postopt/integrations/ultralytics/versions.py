@@ -9,6 +9,7 @@ from yolo_postopt.utils.errors import PostoptError
 MIN_VERSION = "8.4.176"  # before it, val matched boxes to labels in another way
 # The releases that have passed the contract tests. On any other, each feature is probed on its first use.
 TESTED_VERSIONS = ("8.4.176", "8.4.190", "8.4.255", "8.4.277", "8.4.279")
+UPGRADE_ADVICE = f"Upgrade yolo-postopt, or run: pip install ultralytics=={TESTED_VERSIONS[-1]}"
 
 
 class IncompatibilityError(PostoptError):
@@ -30,7 +31,7 @@ def get_version() -> str:
 def create_incompatibility_error(feature: str, cause: str) -> IncompatibilityError:
     error = IncompatibilityError(
         f"{feature} cannot be used with Ultralytics {get_version()}: {cause}. `yolo-postopt doctor` lists what works. "
-        f"Upgrade yolo-postopt, or run: pip install ultralytics=={TESTED_VERSIONS[-1]}"
+        f"{UPGRADE_ADVICE}"
     )
     error.cause = cause
     return error

@@ -52,7 +52,7 @@ class Split:
         classes = _select_classes(settings, adapter.names, data["nc"])
         overrides = {"imgsz": max(adapter.input_spec.imgsz), "split": name, "rect": False, "classes": classes}
         validator = _create_validator(model, adapter, data, settings | overrides | {"mode": "val"})
-        max_object_count = max(len(label["cls"]) for label in validator.dataloader.dataset.labels)
+        max_object_count = max(_count_objects(validator.dataloader.dataset))
         return cls(
             model=model,
             adapter=adapter,
@@ -80,12 +80,12 @@ class Split:
 
     @property
     def ground_truth_count(self) -> int:
-        return sum(len(label["cls"]) for label in self.dataset.labels)
+        return sum(_count_objects(self.dataset))
 
     @property
     def max_object_count(self) -> int:
         """The largest number of objects in one image."""
-        return max(len(label["cls"]) for label in self.dataset.labels)
+        return max(_count_objects(self.dataset))
 
     @property
     def baseline_max_det(self) -> int:
@@ -115,6 +115,11 @@ class Split:
         batch_size = self.validator.args.batch
         for start in range(0, len(images), batch_size):
             yield self.dataset.collate_fn([self.dataset[image] for image in images[start : start + batch_size]])
+
+
+def _count_objects(dataset: Any) -> list[int]:
+    """Return the number of labeled objects in each image."""
+    return [len(label["cls"]) for label in dataset.labels]
 
 
 def _select_classes(settings: Mapping[str, Any], names: Sequence[str], data_class_count: int) -> list[int] | None:

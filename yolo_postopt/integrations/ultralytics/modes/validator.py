@@ -70,9 +70,13 @@ class RecipeValidator(ValidatorMixin):
         self._processed_batch_count = 0
         self._scored_batch_count = 0
         statistics = super().__call__(trainer, model, *args, **kwargs)
-        if not self._processed_batch_count == self._scored_batch_count > 0:
-            raise create_incompatibility_error("val", "its validator has not passed each batch to the recipe")
+        self._validate_batch_counts()
         return statistics
+
+    def _validate_batch_counts(self) -> None:
+        """Raise `PostoptError` unless a batch has been scored, and the recipe has processed each such batch."""
+        if not self._scored_batch_count or self._scored_batch_count != self._processed_batch_count:
+            raise create_incompatibility_error("val", "its validator has not passed each batch to the recipe")
 
     def _apply_recipe_arguments(self) -> None:
         self.args.__dict__.update(resolve_arguments(self.recipe, self._explicit, self.args.mode))
@@ -196,8 +200,7 @@ class RecipeValidator(ValidatorMixin):
 
     def update_metrics(self, preds: Sequence[Prediction], batch: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         self._scored_batch_count += 1
-        if self._scored_batch_count != self._processed_batch_count:
-            raise create_incompatibility_error("val", "its validator has not passed each batch to the recipe")
+        self._validate_batch_counts()
         if self.training:
             super().update_metrics(preds, batch, *args, **kwargs)
             return

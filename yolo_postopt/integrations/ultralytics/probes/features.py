@@ -77,7 +77,7 @@ _causes: dict[tuple[str, str], str | None] = {}
 
 def require_feature(name: str, task: str = "detect") -> None:
     """Raise `PostoptError` if the feature `name` does not work for `task`. A tested release is not probed."""
-    # The processes of a distributed run cannot validate by themselves. The one that started them has probed.
+    # The processes of a distributed run skip the probes, because val would wait for the other processes.
     if get_version() in TESTED_VERSIONS or RANK != -1 or task not in TASKS:
         return
     if threading.get_ident() in _probing_threads:  # a probe is using the feature
@@ -99,7 +99,7 @@ def _probe_feature(name: str, task: str, uses_disk_cache: bool) -> str | None:
     cause = feature.dependency and find_incompatibility(feature.dependency, task, uses_disk_cache=uses_disk_cache)
     if cause:
         return cause
-    # Only a success is stored, because a failure may have a passing cause, such as a full disk.
+    # Only a success is stored, because a failure may have a transient cause, such as a full disk.
     success_path = _get_success_directory() / f"{name}-{task}"
     if uses_disk_cache and os.path.exists(success_path):  # noqa: PTH110, as `Path.exists` raises without permission
         return None
